@@ -1,0 +1,1 @@
+"""Converters from other frameworks, found through the entry-point group `onnxloop.converters`."""

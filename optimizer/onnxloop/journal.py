@@ -1,0 +1,31 @@
+"""What the user asked of the rewrites, and the record of what they did and declined."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Settings:
+    skip: frozenset[str] = frozenset()  # names of passes to leave out
+    unroll: bool = False  # remove loops whose trip count is known
+    small: bool = False  # keep re-rolled loops even where the unrolled form is faster
+    for_kernels: bool = False  # the result feeds the kernel compiler
+
+
+@dataclass(frozen=True)
+class Entry:
+    rewrite: str  # the name that `Settings.skip` takes
+    done: bool
+    loop: str  # the loop's node name, or "" for work outside loops
+    node: str  # the node concerned, or ""
+    detail: str  # what was done, or why it was not
+
+
+@dataclass
+class Journal:
+    entries: dict[Entry, None] = field(default_factory=dict)  # an ordered set: passes run in rounds
+
+    def add(self, entry: Entry) -> None:
+        self.entries[entry] = None
+
+    def rewrites_done(self) -> list[str]:
+        return list(dict.fromkeys(entry.rewrite for entry in self.entries if entry.done))
