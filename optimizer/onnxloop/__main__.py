@@ -1,0 +1,5 @@
+"""`python -m onnxloop`."""
+
+from onnxloop.cli import main
+
+main()

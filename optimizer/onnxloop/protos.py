@@ -1,0 +1,88 @@
+"""Walks over a model as it is stored, for the layers that work before and after the graph layer."""
+
+from collections.abc import Iterable, Iterator
+
+import onnx
+from google.protobuf.message import EncodeError
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
+
+
+def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def nested_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from nested_nodes(graph.node)
+
+
+def nested_graphs(graph: GraphProto) -> list[GraphProto]:
+    return [graph, *(inner for node in nested_nodes(graph.node) for inner in subgraphs(node))]
+
+
+def stored_tensors(model: ModelProto) -> Iterator[TensorProto]:
+    yield from model.graph.initializer
+    for owner in (model.graph.node, *(function.node for function in model.functions)):
+        for node in nested_nodes(owner):
+            for attribute in node.attribute:
+                if attribute.HasField("t"):
+                    yield attribute.t
+                yield from attribute.tensors
+            for graph in subgraphs(node):
+                yield from graph.initializer
+
+
+def names_read(node: NodeProto) -> set[str]:
+    """A node's inputs and what its subgraphs capture."""
+    names = set(node.input)
+    for graph in subgraphs(node):
+        inner = {value.name for value in graph.output}.union(*map(names_read, graph.node))
+        names |= inner - names_defined(graph)
+    return names - {""}
+
+
+def names_defined(graph: GraphProto) -> set[str]:
+    names = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
+    return names.union(*(node.output for node in graph.node))
+
+
+def nodes_behind(graph: GraphProto, outputs: Iterable[str]) -> list[NodeProto]:
+    """The nodes that `outputs` depend on, in the graph's order."""
+    wanted, nodes = set(outputs), []
+    for node in reversed(graph.node):
+        if not wanted.isdisjoint(node.output):
+            nodes.append(node)
+            wanted |= names_read(node)
+    return nodes[::-1]
+
+
+def dims_of(kind: onnx.TypeProto) -> list[int | str | None] | None:
+    """A tensor type's sizes and symbols, with None for an unnamed dimension or an unknown rank."""
+    if not kind.tensor_type.HasField("shape"):
+        return None
+    return [
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
+        for dim in kind.tensor_type.shape.dim
+    ]
+
+
+def names_of(values: Iterable[ValueInfoProto | TensorProto]) -> list[str]:
+    return [value.name for value in values]
+
+
+def fits_one_file(model: ModelProto) -> bool:
+    try:
+        return model.ByteSize() < onnx.checker.MAXIMUM_PROTOBUF
+    except EncodeError:
+        return False
+
+
+def copy_of(model: ModelProto) -> ModelProto:
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    return copy

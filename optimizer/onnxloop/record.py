@@ -1,0 +1,71 @@
+"""The one record that every command returns, and that the terminal and JSON views show."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from onnx import ModelProto
+
+from onnxloop.journal import Entry
+from onnxloop.protos import nested_nodes, stored_tensors
+
+if TYPE_CHECKING:
+    from onnxloop.passes.census import LoopFacts
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Counts over the main graph and its subgraphs; a kernel's fallback function is not counted."""
+
+    nodes: int
+    loops: int
+    branches: int
+    constant_bytes: int
+
+    @classmethod
+    def of(cls, model: ModelProto) -> "Summary":
+        operators = [node.op_type for node in nested_nodes(model.graph.node)]
+        loops = operators.count("Loop") + operators.count("Scan")
+        constants = sum(len(tensor.raw_data) or tensor.ByteSize() for tensor in stored_tensors(model))
+        return cls(len(operators), loops, operators.count("If"), constants)
+
+
+@dataclass(frozen=True)
+class Check:
+    status: Literal["passed", "differs", "not checked"]
+    reason: str = ""  # why it differs or was not checked
+    probes: int = 0  # sets of inputs that were compared
+    notes: list[str] = field(default_factory=list)  # what the comparison had to leave open
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    rewrite: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Timing:
+    inputs: str
+    threads: int
+    before_ms: float | None
+    after_ms: float
+    runtime_optimizations: bool
+
+
+@dataclass
+class Result:
+    command: str
+    model: ModelProto = field(repr=False)
+    after: Summary
+    before: Summary | None = None
+    library: bytes | None = field(default=None, repr=False)
+    source: Path | None = None
+    output: Path | None = None
+    library_path: Path | None = None
+    check: Check | None = None
+    timing: Timing | None = None
+    left_out: list[LeftOut] = field(default_factory=list)
+    rewrites: list[Entry] = field(default_factory=list)
+    loops: "list[LoopFacts]" = field(default_factory=list)
+    remaining_loops: "list[LoopFacts]" = field(default_factory=list)

@@ -1,0 +1,142 @@
+"""The result as tables for a person."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
+
+from rich import box, filesize
+from rich.console import Console
+from rich.table import Table
+
+from onnxloop.journal import Entry
+from onnxloop.record import Check, Result, Timing
+
+if TYPE_CHECKING:
+    from onnxloop.passes.census import LoopFacts
+
+MOST_LISTED = 12
+
+
+def show(result: Result) -> None:
+    console = _console()
+    if result.command == "inspect":
+        _show_loops(console, result)
+    console.print(_summary(result))
+    for line, style in _closing_lines(result):
+        console.print(_printable(line), style=style, soft_wrap=True)
+
+
+def show_passes(passes: Mapping[str, str]) -> None:
+    _console().print(_facts(passes.items()))
+
+
+def _console() -> Console:
+    # Names from a model are text: never markup, and never an emoji code.
+    return Console(markup=False, emoji=False, highlight=False)
+
+
+def _printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() or letter == "\n" else repr(letter)[1:-1] for letter in text)
+
+
+def _summary(result: Result) -> Table:
+    sides = [side for side in (result.before, result.after) if side]
+    titles = ["other", "this"] if result.command == "run" else ["before", "after"]
+    table = Table("", box=box.SIMPLE_HEAD, show_header=len(sides) > 1)
+    for title in titles[-len(sides) :]:
+        table.add_column(title, justify="right")
+    table.add_row("nodes", *(f"{side.nodes:,}" for side in sides))
+    table.add_row("loops", *(f"{side.loops:,}" for side in sides))
+    if any(side.branches for side in sides):
+        table.add_row("ifs", *(f"{side.branches:,}" for side in sides))
+    table.add_row("constants", *(filesize.decimal(side.constant_bytes) for side in sides))
+    if timing := result.timing:
+        times = [time for time in (timing.before_ms, timing.after_ms) if time is not None]
+        table.add_row("time", *(f"{time:,.3f} ms" for time in times), style="bold")
+    return table
+
+
+def _closing_lines(result: Result) -> Iterable[tuple[str, str]]:
+    if result.timing:
+        yield _timing_line(result.timing), "bold"
+    for fault in result.left_out:
+        yield f"Left out {fault.rewrite}: {fault.reason}", "yellow"
+    if result.check:
+        yield _check_line(result.check)
+        yield from ((f"Note: {note}.", "yellow") for note in result.check.notes)
+    if result.output:
+        yield "Wrote " + " and ".join(str(path) for path in (result.output, result.library_path) if path), ""
+    if result.library_path:
+        yield f"Load the library with SessionOptions.register_custom_ops_library({str(result.library_path)!r}).", "dim"
+    elif result.command == "compile":
+        yield "Nothing was compiled, so there is no library; `onnxloop inspect` says why.", "yellow"
+
+
+def _timing_line(timing: Timing) -> str:
+    subject = "Timed" if timing.before_ms is None else f"{timing.before_ms / timing.after_ms:,.2f}x the speed"
+    threads = "1 thread" if timing.threads == 1 else f"{timing.threads} threads"
+    caveat = "" if timing.runtime_optimizations else "; ONNX Runtime's optimizations were off for the larger model"
+    return f"{subject} on {timing.inputs}, {threads}{caveat}."
+
+
+def _check_line(check: Check) -> tuple[str, str]:
+    if check.status == "passed":
+        return f"Checked: same results on {check.probes} {'set' if check.probes == 1 else 'sets'} of inputs.", "green"
+    if check.status == "differs":
+        return f"Differs {check.reason}", "red"
+    return f"Not checked: {check.reason}", "yellow"
+
+
+def _show_loops(console: Console, result: Result) -> None:
+    # A loop that re-rolling made is only in the result, or only in the journal once it is compiled.
+    facts = {loop.name: loop for loop in result.loops}
+    remaining = {loop.name: loop for loop in result.remaining_loops}
+    names = dict.fromkeys([*facts, *remaining, *(entry.loop for entry in result.rewrites if entry.loop), ""])
+    for name in names:
+        loop = facts.get(name) or remaining.get(name)
+        rows = _loop_rows(loop) if loop else []
+        rows += _entry_rows([entry for entry in result.rewrites if entry.loop == name])
+        if name in remaining:
+            rows.append(("remains", _operators(remaining[name].operators)))
+        if rows:
+            console.print(_printable(f"Loop {name}") if name else "Outside loops", style="bold")
+            console.print(_facts(rows))
+            console.print()
+
+
+def _loop_rows(loop: "LoopFacts") -> list[tuple[str, str]]:
+    rows = [("steps", loop.trip + (", may exit early" if loop.early_exit else ""))]
+    if loop.depth:
+        rows.append(("depth", str(loop.depth)))
+    lists = {"carries": loop.carries, "slices": loop.sliced, "stacks": loop.stacked, "captures": loop.captures}
+    rows += [(label, _listing(items)) for label, items in lists.items() if items]
+    return [*rows, ("per step", _operators(loop.operators))]
+
+
+def _entry_rows(entries: list[Entry]) -> list[tuple[str, str]]:
+    groups: dict[tuple[bool, str], list[str]] = {}
+    for entry in sorted(entries, key=lambda entry: not entry.done):
+        node = f"{entry.node}: " if entry.node and not entry.done else ""
+        groups.setdefault((entry.done, entry.rewrite), []).append(f"{entry.rewrite}: {node}{entry.detail}")
+    return [
+        ("done" if done else "not done", _listing(list(dict.fromkeys(lines)))) for (done, _), lines in groups.items()
+    ]
+
+
+def _listing(items: list[str]) -> str:
+    rest = [f"and {len(items) - MOST_LISTED} more (see --json)"] if len(items) > MOST_LISTED else []
+    return "\n".join(items[:MOST_LISTED] + rest)
+
+
+def _operators(counts: Mapping[str, int]) -> str:
+    listing = ", ".join(f"{count} {operator}" for operator, count in Counter(counts).most_common())
+    return f"{sum(counts.values())} operators: {listing}"
+
+
+def _facts(rows: Iterable[tuple[str, str]]) -> Table:
+    table = Table(box=None, show_header=False)
+    table.add_column(style="cyan", no_wrap=True)
+    table.add_column(overflow="fold")
+    for label, text in rows:
+        table.add_row(label, _printable(text))
+    return table

@@ -1,0 +1,166 @@
+"""The search for inputs that the original accepts: first any, then that one varied a size at a time."""
+
+import pickle
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+from onnx import GraphProto, TensorProto, numpy_helper
+
+from onnxloop.errors import OnnxloopError
+from onnxloop.protos import nested_graphs, nested_nodes
+from onnxloop.runtime.inputs import Inputs, Knob, Recipe, Style, TooLargeError, describe
+from onnxloop.runtime.runner import RunError, Runner
+from onnxloop.runtime.session import Feed, Program
+
+DISTINCT_SIZES = (3, 2, 5, 4, 7, 6)  # unequal, so that swapped axes show
+MINIMUM_SIZES = (32, 128, 512, 8, 64, 224, 256, 1024, 4096, 16000)  # for windows, strides and pooling
+LONG, VERY_LONG = 67, 301  # past any vector or block, and a multiple of none
+CHEAP_SECONDS = 0.008  # a long probe this quick is tried very long as well
+FIRST_RUN_SECONDS, SAMPLE_SECONDS = 10.0, 600.0
+SEARCH_SECONDS = 20.0  # for finding any valid input
+VARIATION_SECONDS = 0.5  # of the original's run time, once FEWEST_PROBES are in hand
+FEWEST_PROBES, MOST_PROBES = 4, 48
+
+
+@dataclass(frozen=True)
+class Probe:
+    feed: Feed
+    expected: list[Any]
+    seconds: float
+
+
+class Search:
+    def __init__(self, graph: GraphProto, sample: Feed, runner: Runner, reference: Program) -> None:
+        self._graph, self._runner, self._reference = graph, runner, reference
+        self._inputs = Inputs(graph, sample)
+        self._tried: set[int] = set()
+        self._first_error = ""
+        self._probes: list[Probe] = []
+
+    def probes(self) -> list[Probe]:
+        """At least one probe; the first is the sample, if there is one. Raises RunError if there is none."""
+        base = self._find_valid(self._inputs.sample_sizes())
+        if base is None and self._inputs.sample:
+            raise OnnxloopError(f"--sample: the model does not run on it: {self._first_error}")
+        if base is None:
+            raise RunError(f"no valid input found, give one with --sample ({self._first_error})")
+        timeout = 2 + 100 * self._probes[0].seconds
+        for knob, value in _compared_values(self._graph):
+            if knob in self._inputs.knobs and knob.name not in self._inputs.sample and not self._spent():
+                self._find_valid({**self._inputs.sample_sizes(), knob: value})
+        for recipe in _variations(base):
+            if not self._spent():
+                self._keep(self._try(recipe, timeout))
+        for knobs in _groups(base):
+            for size in (LONG, VERY_LONG):
+                if self._spent():
+                    break
+                probe = self._try(base.resized(knobs, size), timeout)
+                self._keep(probe)
+                if probe is None or probe.seconds > CHEAP_SECONDS:
+                    break
+        return self._probes
+
+    def _spent(self) -> bool:
+        seconds = sum(probe.seconds for probe in self._probes)
+        return len(self._probes) >= (FEWEST_PROBES if seconds > VARIATION_SECONDS else MOST_PROBES)
+
+    def _keep(self, probe: Probe | None) -> None:
+        if probe:
+            self._probes.append(probe)
+
+    def _find_valid(self, fixed: dict[Knob, int]) -> Recipe | None:
+        deadline = time.monotonic() + SEARCH_SECONDS
+        timeout = SAMPLE_SECONDS if self._inputs.sample else FIRST_RUN_SECONDS
+        for guess in _guesses(self._inputs):
+            if time.monotonic() > deadline:
+                break
+            recipe = replace(guess, sizes={**guess.sizes, **fixed})
+            if probe := self._try(recipe, timeout):
+                # Outputs that are all NaN would agree with almost anything.
+                positive = replace(recipe, style=Style.POSITIVE)
+                if not _finite(probe) and (better := self._try(positive, timeout)) and _finite(better):
+                    recipe, probe = positive, better
+                self._keep(probe)
+                return recipe
+        return None
+
+    def _try(self, recipe: Recipe, timeout: float) -> Probe | None:
+        """None if the original fails on these inputs, or they were tried before."""
+        with suppress(TooLargeError):
+            feed = self._inputs.feed(recipe)
+            if (key := hash(pickle.dumps(feed))) not in self._tried:
+                self._tried.add(key)
+                try:
+                    return Probe(feed, *self._runner.run(self._reference, feed, timeout))
+                except RunError as error:
+                    self._first_error = self._first_error or f"on {describe(feed)}: {error}"
+        return None
+
+
+def _guesses(inputs: Inputs) -> Iterator[Recipe]:
+    likeliest, *others = _size_guesses(inputs)
+    styles = ((Style.PLAIN, True), (Style.POSITIVE, True), (Style.LENGTHS, False))
+    yield from (Recipe(likeliest, style, flags) for style, flags in styles)
+    yield from (Recipe(sizes, style, flags) for style, flags in styles for sizes in others)
+
+
+def _size_guesses(inputs: Inputs) -> Iterator[dict[Knob, int]]:
+    yield dict(zip(inputs.knobs, cycle(DISTINCT_SIZES)))
+    # Dimensions with different names, or none, often have to agree: by position, or all of them.
+    positions = [zip(knobs, cycle(DISTINCT_SIZES)) for knobs in reversed(inputs.knobs_by_input)]
+    yield {knob: size for pairs in positions for knob, size in pairs}
+    yield dict.fromkeys(inputs.knobs, 3)
+    yield dict.fromkeys(inputs.knobs, 1)
+    values = {knob: 2 for knob in inputs.knobs if knob.is_value}
+    for position, batch in ((0, 2), (0, 1), (-1, 1)):
+        batches = {knobs[position]: batch for knobs in inputs.knobs_by_input if knobs}
+        yield from (dict.fromkeys(inputs.knobs, size) | batches | values for size in MINIMUM_SIZES)
+    for size in MINIMUM_SIZES:
+        yield dict.fromkeys(inputs.knobs, size) | values
+        yield dict.fromkeys(inputs.knobs, size)
+
+
+def _groups(base: Recipe) -> list[list[Knob]]:
+    """The knobs to turn together: those that have one size, since they may be tied, then each alone."""
+    by_size: dict[int, list[Knob]] = {}
+    for knob, size in base.sizes.items():
+        by_size.setdefault(size, []).append(knob)
+    return [knobs for knobs in by_size.values() if len(knobs) > 1] + [[knob] for knob in base.sizes]
+
+
+def _variations(base: Recipe) -> Iterator[Recipe]:
+    yield replace(base, flags=not base.flags)
+    yield replace(base, optionals=False)
+    yield replace(base, overrides=True)
+    for knobs in _groups(base)[: MOST_PROBES // 4]:
+        for size in (1, 0, 2 * base.sizes[knobs[0]] + 3):
+            yield base.resized(knobs, size)
+    for style in (Style.SIGNED, Style.LENGTHS):
+        yield replace(base, style=style)
+
+
+def _compared_values(graph: GraphProto) -> list[tuple[Knob, int]]:
+    """The constants that an input is tested against, such as a sample rate: each selects another branch."""
+    nodes = list(nested_nodes(graph.node))
+    constants = {tensor.name: tensor for inner in nested_graphs(graph) for tensor in inner.initializer}
+    constants |= {node.output[0]: node.attribute[0].t for node in nodes if node.op_type == "Constant"}
+    origins = {node.output[0]: node.input[0] for node in nodes if node.op_type in ("Cast", "Identity")}
+    found = []
+    for node in nodes:
+        if node.op_type == "Equal":
+            for name, other in (node.input, reversed(node.input)):
+                tensor = constants.get(other)
+                if tensor and tensor.data_type in (TensorProto.INT32, TensorProto.INT64) and set(tensor.dims) <= {1}:
+                    found.append((Knob(origins.get(name, name), is_value=True), numpy_helper.to_array(tensor).item()))
+    return list(dict.fromkeys(found))
+
+
+def _finite(probe: Probe) -> bool:
+    arrays = [value for value in probe.expected if isinstance(value, np.ndarray) and value.dtype.kind == "f"]
+    return all(np.isfinite(array).all() for array in arrays)

@@ -1,0 +1,70 @@
+"""The child process: answers pickled requests on its standard input until that closes."""
+
+import os
+import pickle
+import sys
+import threading
+import time
+from functools import partial
+from importlib import import_module
+from queue import SimpleQueue
+from typing import Any, BinaryIO
+
+from onnxloop.runtime.session import Feed, Program, open_session, race
+
+
+class Sessions:
+    def __init__(self) -> None:
+        self._open: dict[Program, Any] = {}
+
+    def load(self, program: Program) -> None:
+        self._open[program] = open_session(program)
+
+    def unload(self, program: Program) -> None:
+        del self._open[program]
+
+    def run(self, program: Program, feed: Feed) -> tuple[list[Any], float]:
+        start = time.perf_counter()
+        return self._open[program].run(None, feed), time.perf_counter() - start
+
+    def race(self, programs: list[Program], feed: Feed, seconds: float) -> list[float]:
+        return race([partial(self._open[program].run, None, feed) for program in programs], seconds)
+
+
+def forward_messages(stream: BinaryIO, messages: SimpleQueue[Any]) -> None:
+    """Unpickle from `stream` until it ends."""
+    try:
+        while True:
+            messages.put(pickle.load(stream))
+    except (EOFError, OSError, ValueError, pickle.UnpicklingError):
+        return
+
+
+def _listen(requests: SimpleQueue[Any]) -> None:
+    forward_messages(sys.stdin.buffer, requests)
+    os._exit(0)  # the parent is gone, and the main thread may be in a loop that never ends
+
+
+def serve() -> None:
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # what a library prints must not reach the replies
+    if sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # some probes abort ONNX Runtime
+    import_module("onnxruntime")  # now, while the parent is busy with other work
+    requests: SimpleQueue[Any] = SimpleQueue()
+    threading.Thread(target=_listen, args=[requests], daemon=True).start()
+    sessions = Sessions()
+    while True:
+        method, arguments = requests.get()
+        try:
+            reply = pickle.dumps((getattr(sessions, method)(*arguments), None))
+        except Exception as error:
+            reply = pickle.dumps((None, str(error) or type(error).__name__))
+        replies.write(reply)
+        replies.flush()
+
+
+if __name__ == "__main__":
+    serve()

@@ -1,0 +1,78 @@
+"""The search for valid inputs, and the child process that it runs in."""
+
+import numpy as np
+import onnx
+import pytest
+from outer_support import floats, parse, running_sum
+
+from onnxloop.runtime.check import Checker
+from onnxloop.runtime.runner import RunError, Runner
+from onnxloop.runtime.session import Program
+
+
+def feeds_for(model, sample=None):
+    with Checker(parse(model) if isinstance(model, str) else model, sample or {}) as checker:
+        return [probe.feed for probe in checker.probes]
+
+
+def test_lengths_include_zero_one_and_long():
+    lengths = {len(feed["x"]) for feed in feeds_for(running_sum())}
+    assert lengths >= {0, 1, 3, 67}
+
+
+def test_a_sample_comes_first_and_is_cut_to_other_lengths():
+    x = floats(5, 2)
+    feeds = feeds_for(running_sum(), {"x": x})
+    np.testing.assert_array_equal(feeds[0]["x"], x)
+    assert any(np.array_equal(feed["x"], x[:1]) for feed in feeds)
+
+
+def test_unnamed_dimensions_that_must_agree_vary_together():
+    feeds = feeds_for("g (float[?,?] a, float[?,?] b) => (float[?,?] y) { y = Add(a, b) }")
+    assert any(feed["a"].shape == feed["b"].shape == (67, 2) for feed in feeds)
+
+
+def test_a_minimum_size_is_found():
+    feeds = feeds_for("g (float[B,1,N] x) => (float[B,1,?] y) { y = MaxPool <kernel_shape = [400]> (x) }")
+    assert feeds[0]["x"].shape[2] >= 400
+
+
+def test_an_integer_takes_the_values_that_it_is_compared_with():
+    feeds = feeds_for("g (int64 rate) => (bool y) <int64 usual = {16000}> { y = Equal(rate, usual) }")
+    assert {0, 1, 16000} <= {int(feed["rate"]) for feed in feeds}
+
+
+def test_divisors_and_logarithms_get_values_that_they_can_take():
+    assert feeds_for("g (int32[64] a) => (int32[64] y) { y = Div(a, a) }")[0]["a"].all()
+    assert (feeds_for("g (float[64] x) => (float[64] y) { y = Log(x) }")[0]["x"] > 0).all()
+
+
+def test_flags_optionals_defaults_and_sequences_vary():
+    feeds = feeds_for("""
+        g (bool flag, optional(float[2]) maybe, seq(float[N]) xs, float[1] w = {1})
+            => (bool a, bool b, int64 n, float[1] v) {
+            a = Not(flag) b = OptionalHasElement(maybe) n = SequenceLength(xs) v = Neg(w)
+        }""")
+    assert {bool(feed["flag"]) for feed in feeds} == {True, False}
+    assert {"maybe" in feed for feed in feeds} == {"w" in feed for feed in feeds} == {True, False}
+    assert len({len(feed["xs"]) for feed in feeds}) > 2
+
+
+def test_an_endless_loop_and_a_crash_are_only_errors(tmp_path):
+    endless = parse("""
+        g (bool go, float x) => (float y) {
+            y = Loop("", go, x) <body = b (int64 i, bool c, float s) => (bool co, float so) {
+                co = Identity(c) so = Neg(s)
+            }>
+        }""")
+    program = Program(tmp_path / "model.onnx")
+    onnx.save(endless, program.path)
+    stopping = {"go": np.array(False), "x": np.array(2, np.float32)}
+    with Runner() as runner:
+        with pytest.raises(RunError, match="no result"):
+            runner.run(program, stopping | {"go": np.array(True)}, 0.2)
+        assert runner.run(program, stopping, 60)[0] == [2]
+        runner._child.kill()
+        with pytest.raises(RunError, match="crashed"):
+            runner.run(program, stopping, 60)
+        assert runner.run(program, stopping, 60)[0] == [2]
