@@ -1,0 +1,1 @@
+"""The graph on graphsurgeon: lossless load and save, scopes, the loop view and symbolic values."""

@@ -1,0 +1,313 @@
+"""graphsurgeon's graph, nodes and tensors, made safe for passes.
+
+graphsurgeon compares by name and scans a list on every edit. These subclasses compare by identity and keep users in a
+dict, so names are mere hints until `save`, and an edit costs time in proportion to its size.
+Edit through the methods here; the `inputs` and `outputs` lists are for reading.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+
+from onnxloop.graph import scalar
+from onnxloop.graph.symbolic import Dim, Shape, Symbol, symbols
+
+TENSOR, SEQUENCE = "tensor_type", "sequence_type"
+CONTENT_LIMIT = 16  # tensors up to this size are followed element by element
+
+
+class _ByIdentity:
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+    __setattr__ = object.__setattr__
+
+
+class Value(_ByIdentity, gs.Variable):
+    """A tensor, sequence or optional. `dtype`, `shape` and `content` hold what inference has proven."""
+
+    dtype: Any = None
+    shape: Any = None  # a Shape, or None while the rank is unknown
+    content: np.ndarray | None = None  # for small tensors: a scalar expression per element, or None
+
+    def __init__(self, name: str = "value", declared: onnx.ValueInfoProto | None = None):
+        self.name, self.declared = name, declared
+        self.type = TENSOR
+        self.inferred = False
+        self.producer: Node | None = None
+        self.owner: Graph | None = None  # of a graph input
+        self.users: dict[Node | Graph, None] = {}
+        self._symbols: dict[int | None, Symbol] = {}
+
+    def __bool__(self) -> bool:
+        return self is not ABSENT
+
+    @property
+    def inputs(self) -> list[Node]:
+        return [self.producer] if self.producer else []
+
+    @property
+    def outputs(self) -> list[Node]:
+        return [user for user in self.users if isinstance(user, Node)]
+
+    @property
+    def graph(self) -> Graph | None:
+        """The scope that defines it; constants belong to none."""
+        return self.producer.graph if self.producer else self.owner
+
+    @property
+    def exists(self) -> bool:
+        if self.producer:
+            return not self.producer.removed and self in self.producer.outputs
+        return self.owner is None or self in self.owner.inputs
+
+    @property
+    def array(self) -> np.ndarray | None:
+        return None
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dims(self) -> list[Dim] | None:
+        """The elements as polynomials, if all are known."""
+        if self.content is None or any(item is None or item.op != "index" for item in self.content.flat):
+            return None
+        return [item.data for item in self.content.flat]
+
+    @property
+    def ints(self) -> list[int] | None:
+        dims = self.dims
+        return None if dims is None or symbols(*dims) else [dim for dim in dims if isinstance(dim, int)]
+
+    @property
+    def item(self) -> Dim | None:
+        dims = self.dims
+        return dims[0] if dims and len(dims) == 1 else None
+
+    def made_by(self, *ops: str) -> Node | None:
+        node = self.producer
+        return node if node and node.op in ops and not node.domain else None
+
+    def symbol(self, axis: int | None) -> Symbol:
+        """The symbol that stands for one axis, or for the only element, where nothing more is known."""
+        if axis not in self._symbols:
+            span = None if axis is not None else (int(np.iinfo(self.dtype).min), int(np.iinfo(self.dtype).max))
+            self._symbols[axis] = Symbol(origin=(self, axis), span=span)
+        return self._symbols[axis]
+
+    def replace_with(self, other: Value, keep: Iterable[Node] = ()) -> None:
+        """Make every user, except those in `keep`, read `other`."""
+        if other is self:
+            return
+        kept = set(keep)
+        for user in [user for user in self.users if user not in kept]:
+            if isinstance(user, Node):
+                user.set_inputs(other if value is self else value for value in user.inputs)
+            else:
+                user.set_outputs(other if value is self else value for value in user.outputs)
+
+
+ABSENT = Value("")  # an optional input or output that is left out
+
+
+class Constant(Value, gs.Constant):
+    """A value known now. It is in scope everywhere; `save` stores it once, where its readers can see it."""
+
+    dtype: Any = None
+    shape: Any = None
+
+    def __init__(self, source: onnx.TensorProto | np.ndarray, name: str = "constant"):
+        Value.__init__(self, name)
+        self.source, self.inferred = source, True
+        if isinstance(source, np.ndarray):
+            self.dtype, self.shape = source.dtype, source.shape
+        else:
+            self.dtype, self.shape = onnx.helper.tensor_dtype_to_np_dtype(source.data_type), tuple(source.dims)
+
+    @cached_property
+    def array(self) -> np.ndarray:
+        return self.source if isinstance(self.source, np.ndarray) else onnx.numpy_helper.to_array(self.source)
+
+    @property
+    def values(self) -> np.ndarray:
+        return self.array
+
+    @cached_property
+    def digest(self) -> bytes:
+        return hashlib.sha256(np.ascontiguousarray(self.array).view(np.uint8)).digest()
+
+    @cached_property
+    def size(self) -> int:
+        return int(np.prod(self.shape))
+
+    @cached_property
+    def content(self) -> np.ndarray | None:  # type: ignore[override]
+        if self.size > CONTENT_LIMIT or not is_plain(self.dtype):
+            return None
+        items = [scalar.constant(number, self.dtype) for number in self.array.reshape(-1).tolist()]
+        return np.array(items, object).reshape(self.shape)
+
+
+def is_plain(dtype: np.dtype | None) -> bool:
+    """Whether scalar expressions can compute in this type."""
+    return dtype is not None and dtype.kind in "biuf" and dtype.isbuiltin == 1
+
+
+def constant(values: Any, dtype: Any = np.int64) -> Constant:
+    return Constant(np.array(values, dtype))
+
+
+class Node(_ByIdentity, gs.Node):
+    graph: Graph
+
+    def __init__(
+        self,
+        op: str,
+        inputs: Iterable[Value] = (),
+        outputs: Iterable[Value] = (),
+        attrs: dict[str, Any] | None = None,
+        name: str = "",
+        domain: str = "",
+    ):
+        self.op, self.name, self.domain, self.attrs = op, name, domain, attrs or {}
+        self.notes: onnx.NodeProto | None = None  # doc string, metadata and overload
+        self.inputs: list[Value] = []
+        self.outputs: list[Value] = []
+        self.removed = False
+        self.set_inputs(inputs)
+        self.set_outputs(outputs)
+        self.bodies: list[Graph] = []
+        for attribute in self.attrs.values():
+            if isinstance(attribute, Graph):
+                self.bodies.append(attribute)
+            elif isinstance(attribute, list) and attribute and isinstance(attribute[0], Graph):
+                self.bodies += attribute
+        for body in self.bodies:
+            body.parent = self
+
+    def __repr__(self) -> str:
+        return f"{self.op} '{self.name or self.outputs[0].name}'"
+
+    __str__ = __repr__
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+    def input(self, position: int) -> Value:
+        return self.inputs[position] if position < len(self.inputs) else ABSENT
+
+    def set_inputs(self, inputs: Iterable[Value]) -> None:
+        self.inputs = _relink(self, self.inputs, list(inputs))
+        self.stale = True  # the facts about the outputs need inferring again
+
+    def set_input(self, position: int, value: Value) -> None:
+        self.set_inputs([*self.inputs[:position], value, *self.inputs[position + 1 :]])
+
+    def set_outputs(self, outputs: Iterable[Value]) -> None:
+        self.outputs = list(outputs)
+        for value in filter(None, self.outputs):
+            value.producer = self
+
+    def reads(self) -> list[Value]:
+        """Inputs, and what the bodies capture."""
+        direct = [value for value in self.inputs if value]
+        return direct + [value for body in self.bodies for value in body.captures()] if self.bodies else direct
+
+    def replace_with(self, *values: Value) -> None:
+        for old, new in zip(self.outputs, values, strict=True):
+            old.replace_with(new)
+        self.remove()
+
+    def remove(self) -> None:
+        """Disconnect the node. Its graph drops it from the list at the next sweep."""
+        self.removed = True
+        self.set_inputs(())
+        for body in self.bodies:
+            if body.parent is self:
+                body.set_outputs(())
+                for node in body.nodes:
+                    if node.graph is body:
+                        node.remove()
+
+
+class Graph(_ByIdentity, gs.Graph):
+    """One scope. `nodes` is in execution order."""
+
+    def __init__(self, opset: int, inputs: Iterable[Value] = (), name: str = "body"):
+        gs.Graph.__init__(self, name=name, opset=opset)
+        self.nodes: list[Node] = []
+        self.outputs: list[Value] = []
+        self.parent: Node | None = None
+        self.notes = onnx.GraphProto()  # doc string, metadata, sparse and overridable initializers
+        self.spare: list[Value] = []  # defined here without a node: sparse and unread initializers
+        self.set_inputs(inputs)
+
+    def __repr__(self) -> str:
+        return f"graph '{self.name}'"
+
+    def set_inputs(self, inputs: Iterable[Value]) -> None:
+        self.inputs = list(inputs)
+        for value in self.inputs:
+            value.owner = self
+
+    def set_outputs(self, outputs: Iterable[Value]) -> None:
+        self.outputs = _relink(self, self.outputs, list(outputs))
+
+    def append(self, node: Node) -> Node:
+        """Put `node` last; one that stood in another graph moves here."""
+        node.graph = self
+        self.nodes.append(node)
+        return node
+
+    def live_nodes(self) -> list[Node]:
+        return [node for node in self.nodes if not node.removed and node.graph is self]
+
+    def walk(self) -> Iterator[Node]:
+        """The nodes at every depth, each before its bodies' nodes."""
+        for node in self.live_nodes():
+            yield node
+            for body in node.bodies:
+                yield from body.walk()
+
+    def scopes(self) -> list[Graph]:
+        """This graph and those around it, innermost first."""
+        chain = [self]
+        while chain[-1].parent:
+            chain.append(chain[-1].parent.graph)
+        return chain
+
+    def defines(self, value: Value) -> bool:
+        """Whether `value` comes from this graph or one inside it."""
+        home = value.graph
+        return home is not None and (home is self or self in home.scopes())
+
+    def varies(self, *dims: Dim) -> bool:
+        """Whether any of `dims` is only known inside this graph."""
+        return any(symbol.origin and self.defines(symbol.origin[0]) for symbol in symbols(*dims))
+
+    def outer_shape(self, value: Value) -> Shape | None:
+        """The shape of `value` if it can be told from outside."""
+        return None if value.shape is None or self.varies(*value.shape) else value.shape
+
+    def captures(self) -> list[Value]:
+        """What this graph reads from outside, constants included."""
+        read = [value for node in self.live_nodes() for value in node.reads()] + self.outputs
+        return [value for value in dict.fromkeys(read) if value.graph is not self]
+
+
+def _relink(user: Node | Graph, old: list[Value], new: list[Value]) -> list[Value]:
+    for value in old:
+        value.users.pop(user, None)
+    for value in new:
+        if value is not ABSENT:
+            value.users[user] = None
+    return new

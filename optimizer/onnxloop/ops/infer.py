@@ -1,0 +1,222 @@
+"""Proves dtypes, symbolic shapes and the contents of small tensors. Annotations inside the model are not believed."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+from onnxloop.graph import scalar
+from onnxloop.graph.ir import CONTENT_LIMIT, SEQUENCE, TENSOR, Constant, Graph, Node, Value
+from onnxloop.graph.loop import UNLIMITED, Loop
+from onnxloop.graph.save import make_attribute
+from onnxloop.graph.scalar import INT32, INT64, Expr
+from onnxloop.graph.symbolic import Dim, Symbol, maximum, product
+from onnxloop.ops.elements import KnownElements, has_plain_facts
+from onnxloop.ops.table import PartialShape, UnknownError, operator_of
+
+
+def declare_inputs(graph: Graph) -> None:
+    """Take the model's inputs at their word: sizes with the same name are equal."""
+    named: dict[str, Dim] = {}
+    for value in graph.inputs:
+        kind, dtype, dims = _unpack(value.declared.type if value.declared else onnx.TypeProto())
+        shape: list[Dim | None] = []
+        for axis, dim in enumerate(dims or ()):
+            if isinstance(dim, str) and dim.strip("?-1"):  # some exporters name every unknown size "?" or "-1"
+                dim = named.setdefault(dim, Symbol(dim, origin=(value, axis)).dim)
+            shape.append(None if isinstance(dim, str) else dim)
+        record(value, dtype, None if dims is None else shape, kind=kind)
+
+
+def record(
+    value: Value, dtype: Any, shape: PartialShape | None, content: np.ndarray | None = None, kind: str = TENSOR
+) -> None:
+    """Set what is known of `value`, giving it symbols of its own for the rest."""
+    if dtype is None and value.declared:
+        kind, dtype, _ = _unpack(value.declared.type)
+    changed = (value.dtype is None) != (dtype is None) or value.type != kind or not value.inferred
+    value.dtype, value.type, value.inferred = dtype, kind, True
+    full = None if shape is None else tuple(value.symbol(i).dim if n is None else n for i, n in enumerate(shape))
+    if full is not None and all(size == 1 for size in full) and dtype is not None and dtype in (INT32, INT64):
+        if content is None or content.item() is None or content.item().op != "index":
+            content = np.full((1,) * len(full), scalar.index(value.symbol(None).dim, dtype), object)
+    if changed or value.shape != full or _items(value.content) != _items(content):
+        value.shape, value.content = full, content
+        for user in value.users:
+            if isinstance(user, Node):
+                user.stale = True
+
+
+def _items(content: np.ndarray | None) -> list[Expr | None] | None:
+    return None if content is None else list(content.flat)
+
+
+def infer_graph(graph: Graph) -> None:
+    for node in graph.nodes:
+        if not node.removed and node.graph is graph:
+            infer(node)
+
+
+def infer(node: Node) -> None:
+    if isinstance(node, Loop):
+        _infer_loop(node)
+    elif node.op == "If" and not node.domain:
+        _infer_if(node)
+    elif node.bodies:
+        for body in node.bodies:
+            for value in body.inputs:
+                record(value, None, None)
+            infer_graph(body)
+        _record_all(node, [None] * len(node.outputs))
+    elif node.stale:
+        _infer_operator(node)
+    node.stale = False
+
+
+def _record_all(node: Node, types: Sequence[tuple[str, Any, PartialShape | None] | None]) -> None:
+    for value, facts in zip(node.outputs, types, strict=True):
+        if value:
+            kind, dtype, shape = facts or (TENSOR, None, None)
+            record(value, dtype, shape, kind=kind)
+
+
+def _infer_operator(node: Node) -> None:
+    operator = operator_of(node)
+    try:
+        if any(value.shape is None or value.dtype is None for value in node.inputs if value):
+            raise UnknownError("a rank is unknown")
+        facts = list(zip(node.outputs, operator.shapes(node), operator.dtypes(node), strict=False))
+    except UnknownError:
+        _record_all(node, _ask_onnx(node))
+        return
+    for position, (value, shape, dtype) in enumerate(facts):
+        if value:
+            small = all(isinstance(size, int) for size in shape) and product(shape) <= CONTENT_LIMIT  # type: ignore
+            before = value.content
+            record(value, dtype, shape, before if small and value.shape == tuple(shape) else None)
+            if small:
+                record(value, dtype, shape, _evaluate(node, position))
+
+
+def _evaluate(node: Node, position: int) -> np.ndarray | None:
+    informed = node.op in ("Shape", "Size") or any(value.content is not None for value in node.inputs)
+    if not informed or not has_plain_facts(node):
+        return None
+    content = np.full(node.outputs[position].shape, None, object)
+    with contextlib.suppress(UnknownError):
+        element = operator_of(node).formula(node, KnownElements())[position]
+        for at in np.ndindex(content.shape):
+            with contextlib.suppress(UnknownError):
+                item = element(at)
+                simple = item.op in ("index", "const") or scalar.is_ratio(item) or scalar.is_comparison(item)
+                content[at] = item if simple else None
+    return content if any(item is not None for item in content.flat) or not content.size else None
+
+
+def _unpack(proto: onnx.TypeProto) -> tuple[str, Any, list[Any] | None]:
+    """The kind, the dtype, and each size as an int, a name or None."""
+    kind = proto.WhichOneof("value") or TENSOR
+    tensor = proto.sequence_type.elem_type.tensor_type if kind == SEQUENCE else proto.tensor_type
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type) if tensor.elem_type else None
+    if kind != TENSOR or not tensor.HasField("shape"):
+        return kind, dtype, None
+    sizes = tensor.shape.dim
+    return (
+        kind,
+        dtype,
+        [d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None for d in sizes],
+    )
+
+
+def _ask_onnx(node: Node) -> list[Any]:
+    """ONNX's own rule, for operators without one here. Symbolic sizes pass through it by name."""
+    unknown = [None] * len(node.outputs)
+    if node.domain:
+        return unknown
+    sizes: dict[str, Dim] = {}
+    types, data = {}, {}
+    names = [f"input{position}" if value else "" for position, value in enumerate(node.inputs)]
+    for name, value in zip(names, node.inputs, strict=True):
+        if value and (value.dtype is None or value.type not in (TENSOR, SEQUENCE)):
+            types[name] = value.declared.type if value.declared else onnx.TypeProto()
+        elif value:
+            shape = value.shape and [size if isinstance(size, int) else size.key for size in value.shape]
+            sizes.update({size.key: size for size in value.shape or () if not isinstance(size, int)})
+            types[name] = onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(value.dtype), shape)
+            if value.type == SEQUENCE:
+                types[name] = onnx.helper.make_sequence_type_proto(types[name])
+            if isinstance(value, Constant) and value.size <= CONTENT_LIMIT:
+                data[name] = onnx.numpy_helper.from_array(value.array, name)
+    results = [f"output{position}" if value else "" for position, value in enumerate(node.outputs)]
+    proto = onnx.NodeProto(op_type=node.op, input=names, output=results)
+    proto.attribute.extend(make_attribute(name, value) for name, value in node.attrs.items())
+    try:
+        schema = onnx.defs.get_schema(node.op, node.graph.opset)
+        found = onnx.shape_inference.infer_node_outputs(schema, proto, types, data)
+    except (onnx.defs.SchemaError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+        return unknown
+    facts: list[Any] = []
+    for name, value in zip(results, node.outputs, strict=True):
+        kind, dtype, dims = _unpack(found.get(name, onnx.TypeProto()))
+        if kind not in (TENSOR, SEQUENCE) and not value.declared:
+            value.declared = onnx.ValueInfoProto(type=found[name])
+        facts.append((kind, dtype, dims and [sizes.get(size) if isinstance(size, str) else size for size in dims]))
+    return facts
+
+
+def _agreed(a: PartialShape | None, b: PartialShape | None) -> PartialShape | None:
+    if a is None or b is None or len(a) != len(b):
+        return None
+    return tuple(x if x == y else None for x, y in zip(a, b, strict=True))
+
+
+def _seen_from_outside(body: Graph, value: Value) -> PartialShape | None:
+    return value.shape and tuple(None if body.varies(size) else size for size in value.shape)
+
+
+def _infer_if(node: Node) -> None:
+    branches = [node.attrs["then_branch"], node.attrs["else_branch"]]
+    for branch in branches:
+        infer_graph(branch)
+    if (verdict := node.inputs[0].item) in (0, 1):
+        branches = [branches[verdict == 0]] * 2
+    for value, a, b in zip(node.outputs, *(branch.outputs for branch in branches), strict=True):
+        shape = _agreed(_seen_from_outside(branches[0], a), _seen_from_outside(branches[1], b))
+        same = a.dims is not None and (a.shape, a.dims) == (b.shape, b.dims) and not branches[0].varies(*a.dims)
+        if value:
+            value.declared = value.declared or (a.declared if a.type not in (TENSOR, SEQUENCE) else None)
+            record(value, b.dtype if a.dtype is None else a.dtype, shape, a.content if same else None, a.type)
+
+
+def _scalar(dim: Dim) -> np.ndarray:
+    return np.full((), scalar.index(dim), object)
+
+
+def _infer_loop(loop: Loop) -> None:
+    """Assume that each carry keeps its first shape, and give up the sizes that do not, until nothing changes."""
+    limit = loop.limit.item
+    bound = None if limit == UNLIMITED else limit
+    if loop.step_symbol.limit != bound:  # a new symbol, since proofs about the old one are cached
+        loop.step_symbol = Symbol("step", origin=(loop.index, None), limit=bound)
+    record(loop.index, INT64, (), _scalar(loop.step_symbol.dim))
+    for source, element in loop.slices:
+        record(element, source.dtype, source.shape and source.shape[1:])
+    carries = loop.carries
+    shapes: list[PartialShape | None] = [carry.initial.shape for carry in carries]
+    while True:
+        for carry, shape in zip(carries, shapes, strict=True):
+            record(carry.current, carry.initial.dtype, shape, kind=carry.initial.type)
+        infer_graph(loop.body)
+        kept = [_agreed(shape, carry.next.shape) for carry, shape in zip(carries, shapes, strict=True)]
+        if kept == shapes:
+            break
+        shapes = kept
+    trips = maximum(limit, 0) if loop.counted and limit is not None else loop.count_symbol.dim
+    record(loop.count, INT64, (), _scalar(trips))
+    for carry, shape in zip(carries, shapes, strict=True):
+        record(carry.final, carry.current.dtype, shape, kind=carry.current.type)
+    for element, stacked in loop.stacks:
+        shape = _seen_from_outside(loop.body, element)
+        record(stacked, element.dtype, None if shape is None else (trips, *shape))

@@ -1,0 +1,416 @@
+"""Operators that rearrange elements by a rule known without their values."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from onnxloop.graph.ir import Node, Value, constant
+from onnxloop.graph.scalar import constant as number
+from onnxloop.graph.scalar import index
+from onnxloop.graph.symbolic import (
+    LARGEST_SIZE,
+    Dim,
+    Shape,
+    Symbol,
+    at_most,
+    broadcast,
+    ceildiv,
+    exact_quotient,
+    floordiv,
+    maximum,
+    minimum,
+    modulo,
+    product,
+)
+from onnxloop.ops.elementwise import broadcast_shapes
+from onnxloop.ops.table import (
+    OnFirstInput,
+    Operator,
+    PartialShape,
+    Reader,
+    Tensors,
+    UnknownError,
+    axis_of,
+    known_dims,
+    known_ints,
+    listed,
+    read_as,
+    register,
+    replaced,
+    require_equal,
+    succeeds,
+    wrap_axis,
+)
+
+if TYPE_CHECKING:
+    from onnxloop.ops.builder import Builder
+
+
+def reshaped_position(at: Shape, shape: Shape, source: Shape) -> Shape:
+    """Where the element at `at` of `shape` lies in a tensor of shape `source` with the same row-major order."""
+    axes = [(i, size) for i, size in zip(at, shape, strict=True) if size != 1]
+    sizes = [size for size in source if size != 1]
+    found: list[Dim] = []
+    while sizes:  # match the shortest runs of axes that hold equally many elements
+        runs = itertools.product(range(1, len(axes) + 1), range(1, len(sizes) + 1))
+        matches = ((m, n) for m, n in runs if product(size for _, size in axes[:m]) == product(sizes[:n]))
+        m, n = next(matches, (len(axes), len(sizes)))
+        flat: Dim = 0
+        for i, size in axes[:m]:
+            flat = flat * size + i
+        above: Dim = 0
+        for k in range(n):
+            rows = floordiv(flat, product(sizes[k + 1 : n]))
+            found.append(rows - above * sizes[k])
+            above = rows
+        axes, sizes = axes[m:], sizes[n:]
+    return tuple(0 if size == 1 else found.pop(0) for size in source)
+
+
+def reshape_request(source: Shape, shape: Shape) -> list[int] | None:
+    """Constants that make Reshape give `shape` whatever the sizes are, 0 included."""
+    request = [
+        size if isinstance(size, int) and size else 0 if source[axis : axis + 1] == (size,) else -1
+        for axis, size in enumerate(shape)
+    ]
+    return request if -1 not in request or (request.count(-1) == 1 and 0 not in request) else None
+
+
+def differ_by_ones(a: Shape, b: Shape) -> bool:
+    return [size for size in a if size != 1] == [size for size in b if size != 1]
+
+
+def can_reshape(source: Shape, shape: Shape, opset: int) -> bool:
+    return opset >= 14 or differ_by_ones(source, shape) or reshape_request(source, shape) is not None
+
+
+class Reshaping(Operator):
+    """Keeps the elements in order and changes only the shape."""
+
+    moves_data_only = True
+
+    def can_fail(self, node: Node) -> bool:
+        before, after = node.inputs[0].shape, node.output.shape
+        return before is None or after is None or product(before) != product(after)
+
+    def mixes(self, node: Node, position: int, axis: int) -> bool:
+        return node.op != "Unsqueeze" and not (node.op == "Squeeze" and self._names_other_axes(node, axis))
+
+    def _names_other_axes(self, node: Node, axis: int) -> bool:
+        axes = node.input(1).ints or node.attrs.get("axes")
+        return bool(axes) and axis not in [a % node.inputs[0].rank for a in axes or ()]
+
+    def batches(self, node: Node, batched: Sequence[bool]) -> bool:
+        steps = Symbol().dim
+        before, after = (steps, *node.inputs[0].shape), (steps, *node.output.shape)
+        return not any(batched[1:]) and can_reshape(before, after, node.graph.opset)
+
+    def batch(self, node: Node, build: Builder, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
+        return [build.reshape(inputs[0], (inputs[0].shape[0], *node.output.shape))]
+
+    def formula(self, node: Node, tensors: Tensors) -> Sequence[Reader]:
+        source, shape, read = node.inputs[0].shape, node.output.shape, tensors.read(node.inputs[0])
+        require_equal(tensors, product(source), product(shape), f"{node.op} changes the number of elements")
+        return [lambda at: read(reshaped_position(at, shape, source))]
+
+
+@register("Identity")
+class Identity(Reshaping):
+    def shapes(self, node: Node) -> Sequence[PartialShape]:
+        return [node.inputs[0].shape]
+
+
+@register("Reshape")
+class Reshape(Reshaping):
+    def shapes(self, node: Node) -> Sequence[PartialShape]:
+        source, wanted = node.inputs[0].shape, node.inputs[1].content
+        if wanted is None:
+            return [[None] * _length(node.inputs[1])]
+        shape: list[Dim | None] = []
+        for axis, item in enumerate(wanted.flat):
+            size = item.data if item is not None and item.op == "index" else None
+            if size == 0 and not node.attrs.get("allowzero") and axis < len(source):
+                size = source[axis]
+            shape.append(size if size is not None and (size == -1 or at_most(0, size)) else None)
+        if -1 in shape:
+            others = product(size for size in shape if size is not None and size != -1)
+            rest = exact_quotient(product(source), others)
+            if rest is None and at_most(1, others):
+                rest = floordiv(product(source), others)
+            shape[shape.index(-1)] = None if None in shape else rest
+        return [shape]
+
+
+def _length(vector: Value) -> int:
+    if not isinstance(length := product(vector.shape), int):
+        raise UnknownError("the rank is unknown")
+    return length
+
+
+@register("Flatten")
+class Flatten(Reshaping):
+    def shapes(self, node: Node) -> Sequence[PartialShape]:
+        shape, axis = node.inputs[0].shape, node.attrs.get("axis", 1)
+        return [(product(shape[:axis]), product(shape[axis:]))]
+
+
+@register("Unsqueeze")
+class Unsqueeze(Reshaping):
+    def shapes(self, node: Node) -> Sequence[PartialShape]:
+        shape, axes = list(node.inputs[0].shape), listed(node, "axes", 1) or []
+        for axis in sorted(wrap_axis(axis, len(shape) + len(axes)) for axis in axes):
+            shape.insert(axis, 1)
+        return [shape]
+
+
+@register("Squeeze")
+class Squeeze(Reshaping):
+    def shapes(self, node: Node) -> Sequence[PartialShape]:
+        shape = node.inputs[0].shape
+        if axes := listed(node, "axes", 1):
+            gone = {wrap_axis(axis, len(shape)) for axis in axes}
+            return [[size for axis, size in enumerate(shape) if axis not in gone]]
+        if not all(isinstance(size, int) or at_most(2, size) for size in shape):
+            raise UnknownError("the rank is only known at run time")
+        return [[size for size in shape if size != 1]]
+
+
+def permutation(node: Node) -> list[int]:
+    return list(node.attrs.get("perm") or reversed(range(node.inputs[0].rank)))
+
+
+@register("Transpose")
+class Transpose(OnFirstInput):
+    moves_data_only = True
+
+    def axes(self, node: Node) -> list[int]:
+        return []
+
+    def shapes(self, node: Node) -> Sequence[PartialShape]:
+        if sorted(permutation(node)) != list(range(node.inputs[0].rank)):
+            raise UnknownError("the permutation does not fit")
+        return [[node.inputs[0].shape[axis] for axis in permutation(node)]]
+
+    def batch(self, node: Node, build: Builder, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
+        return [build.transpose(inputs[0], [0, *(axis + 1 for axis in permutation(node))])]
+
+    def formula(self, node: Node, tensors: Tensors) -> Sequence[Reader]:
+        order, read = permutation(node), tensors.read(node.inputs[0])
+        return [lambda at: read(tuple(at[order.index(axis)] for axis in range(len(order))))]
+
+
+@register("Expand")
+class Expand(OnFirstInput):
+    moves_data_only = True
+
+    def axes(self, node: Node) -> list[int]:
+        known_dims(node.inputs[1])
+        return []
+
+    def shapes(self, node: Node) -> Sequence[PartialShape]:
+        source, wanted = node.inputs[0].shape, node.inputs[1].dims
+        if wanted is None or not all(at_most(0, size) for size in wanted):
+            return [[None] * max(len(source), _length(node.inputs[1]))]
+        return [broadcast_shapes(source, tuple(wanted))]
+
+    def batch(self, node: Node, build: Builder, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
+        return build.like(node, [build.padded(inputs[0], node.output.rank + 1), inputs[1]])
+
+    def formula(self, node: Node, tensors: Tensors) -> Sequence[Reader]:
+        return [read_as(tensors, node.inputs[0], node.output.shape)]
+
+
+@register("Tile")
+class Tile(OnFirstInput):
+    moves_data_only = True
+
+    def axes(self, node: Node) -> list[int]:
+        return [axis for axis, count in enumerate(known_dims(node.inputs[1])) if count != 1]
+
+    def shapes(self, node: Node) -> Sequence[PartialShape]:
+        pairs = zip(node.inputs[0].shape, known_dims(node.inputs[1]), strict=False)
+        return [[size * count if at_most(0, count) else None for size, count in pairs]]
+
+    def batch(self, node: Node, build: Builder, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
+        return build.like(node, [inputs[0], build.concat([constant([1]), inputs[1]], 0)])
+
+    def formula(self, node: Node, tensors: Tensors) -> Sequence[Reader]:
+        source, read = node.inputs[0].shape, tensors.read(node.inputs[0])
+        return [lambda at: read(tuple(modulo(i, size) for i, size in zip(at, source, strict=True)))]
+
+
+class Window(NamedTuple):
+    start: Dim
+    step: int
+    size: Dim
+
+
+def _bound(position: Dim, size: Dim, low: Dim, high: Dim) -> Dim:
+    if isinstance(position, int) and abs(position) >= min(LARGEST_SIZE, 2**31 - 1):  # exporters' "to the end"
+        return high if position > 0 else low
+    if not at_most(0, position):
+        position = position + size * minimum(maximum(-position, 0), 1)
+    return minimum(maximum(position, low), high)
+
+
+def windows(node: Node) -> dict[int, Window]:
+    """What a Slice takes of each axis that it names."""
+    shape = node.inputs[0].shape
+    if shape is None:
+        raise UnknownError("the rank is unknown")
+    starts, ends = known_dims(node.inputs[1]), known_dims(node.inputs[2])
+    axes = known_ints(node.inputs[3]) if node.input(3) else range(len(starts))
+    steps = known_ints(node.inputs[4]) if node.input(4) else [1] * len(starts)
+    found = {}
+    for start, end, axis, step in zip(starts, ends, axes, steps, strict=False):
+        size = shape[axis := wrap_axis(axis, len(shape))]
+        if step > 0:
+            start, end = _bound(start, size, 0, size), _bound(end, size, 0, size)
+        elif step < 0:  # ONNX Runtime reads the largest integers as "to the end" in this direction too
+            start = _bound(start, size, 0, size - 1) if not at_most(0, start) else minimum(start, size - 1)
+            end = -1 if end in (2**31 - 1, 2**63 - 1) else _bound(end, size, -1, size - 1)
+        else:
+            raise UnknownError("the step is 0")
+        found[axis] = Window(start, step, ceildiv(maximum(end - start if step > 0 else start - end, 0), abs(step)))
+    return found
+
+
+@register("Slice")
+class Slice(OnFirstInput):
+    moves_data_only = True
+
+    def axes(self, node: Node) -> list[int]:
+        if node.input(3):
+            return [wrap_axis(axis, node.inputs[0].rank) for axis in known_ints(node.inputs[3])]
+        return list(range(_length(node.inputs[1])))
+
+    def can_fail(self, node: Node) -> bool:
+        return not succeeds(windows, node)
+
+    def shapes(self, node: Node) -> Sequence[PartialShape]:
+        taken = windows(node) if succeeds(windows, node) else {}
+        named = self.axes(node)
+        sizes = enumerate(node.inputs[0].shape)
+        return [[taken[axis].size if axis in taken else None if axis in named else size for axis, size in sizes]]
+
+    def batch(self, node: Node, build: Builder, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
+        axes = constant([axis + 1 for axis in self.axes(node)], inputs[1].dtype)
+        return build.like(node, [*inputs[:3], axes, *inputs[4:]])
+
+    def formula(self, node: Node, tensors: Tensors) -> Sequence[Reader]:
+        taken, read = windows(node), tensors.read(node.inputs[0])
+        return [
+            lambda at: read(tuple(taken[a].start + taken[a].step * i if a in taken else i for a, i in enumerate(at)))
+        ]
+
+
+@register("Split")
+class Split(OnFirstInput):
+    moves_data_only = True
+
+    def axes(self, node: Node) -> list[int]:
+        return [axis_of(node, 0)]
+
+    def sizes(self, node: Node) -> list[Dim]:
+        if node.input(1) or "split" in node.attrs:
+            return node.attrs.get("split") or known_dims(node.inputs[1])
+        total, count = node.inputs[0].shape[axis_of(node, 0)], len(node.outputs)
+        part = ceildiv(total, count) if "num_outputs" in node.attrs else floordiv(total, count)
+        return [part] * (count - 1) + [total - part * (count - 1) if "num_outputs" in node.attrs else part]
+
+    def shapes(self, node: Node) -> Sequence[PartialShape]:
+        return [replaced(node.inputs[0].shape, axis_of(node, 0), size) for size in self.sizes(node)]
+
+    def formula(self, node: Node, tensors: Tensors) -> Sequence[Reader]:
+        axis, sizes, read = axis_of(node, 0), self.sizes(node), tensors.read(node.inputs[0])
+        require_equal(tensors, sum(sizes), node.inputs[0].shape[axis], "the parts of a Split do not add up")
+        tensors.require((), lambda _: index(functools.reduce(minimum, sizes)) >= 0, "a part of a Split is negative")
+
+        def part(start: Dim) -> Reader:
+            return lambda at: read(replaced(at, axis, at[axis] + start))
+
+        return [part(sum(sizes[:position])) for position in range(len(sizes))]
+
+
+@register("Concat")
+class Concat(OnFirstInput):
+    moves_data_only = True
+
+    def axes(self, node: Node) -> list[int]:
+        return [axis_of(node, 0)]
+
+    def mixes(self, node: Node, position: int, axis: int) -> bool:
+        return axis == axis_of(node, 0)
+
+    def shapes(self, node: Node) -> Sequence[PartialShape]:
+        axis, shapes = axis_of(node, 0), [value.shape for value in node.inputs]
+        if any(len(shape) != len(shapes[0]) for shape in shapes):
+            raise UnknownError("the ranks differ")
+        columns = list(zip(*shapes, strict=True))
+        agreed = [1 if 1 in column else broadcast(*column) for column in columns]
+        return [replaced(agreed, axis, sum(columns[axis]))]
+
+    def batches(self, node: Node, batched: Sequence[bool]) -> bool:
+        return True
+
+    def batch(self, node: Node, build: Builder, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
+        return super().batch(node, build, build.all_batched(inputs, batched), batched)
+
+    def formula(self, node: Node, tensors: Tensors) -> Sequence[Reader]:
+        axis, shape = axis_of(node, 0), node.output.shape
+        for value in node.inputs:
+            counts = minimum(value.shape[axis], 1)  # an input with nothing to add may have any shape
+            for size, agreed in zip(replaced(value.shape, axis), replaced(shape, axis), strict=True):
+                require_equal(tensors, size * counts, agreed * counts, "the inputs of a Concat differ in shape")
+        return [tensors.join(node.output.dtype, shape, axis, [(v.shape[axis], tensors.read(v)) for v in node.inputs])]
+
+
+@register("Pad")
+class Pad(OnFirstInput):
+    moves_data_only = True
+
+    def margins(self, node: Node) -> dict[int, tuple[int, int]]:
+        pads, rank = known_ints(node.inputs[1]), node.inputs[0].rank
+        axes = [wrap_axis(axis, rank) for axis in known_ints(node.inputs[3])] if node.input(3) else range(rank)
+        return {
+            axis: pair
+            for axis, pair in zip(axes, zip(pads, pads[len(axes) :], strict=False), strict=False)
+            if any(pair)
+        }
+
+    def axes(self, node: Node) -> list[int]:
+        return list(self.margins(node))
+
+    def can_fail(self, node: Node) -> bool:
+        return True
+
+    def batches(self, node: Node, batched: Sequence[bool]) -> bool:
+        return super().batches(node, batched) and node.attrs.get("mode", "constant") == "constant"
+
+    def shapes(self, node: Node) -> Sequence[PartialShape]:
+        margins = self.margins(node)
+        return [[maximum(size + sum(margins.get(axis, ())), 0) for axis, size in enumerate(node.inputs[0].shape)]]
+
+    def batch(self, node: Node, build: Builder, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
+        pairs = [self.margins(node).get(axis, (0, 0)) for axis in range(-1, node.inputs[0].rank)]
+        return build.like(node, [inputs[0], constant([pair[side] for side in (0, 1) for pair in pairs]), *inputs[2:3]])
+
+    def formula(self, node: Node, tensors: Tensors) -> Sequence[Reader]:
+        source, margins = node.inputs[0], self.margins(node)
+        if node.attrs.get("mode", "constant") != "constant" or any(min(pair) < 0 for pair in margins.values()):
+            raise UnknownError("kernels only pad outwards, with a constant")
+        filler = node.input(2)
+        fill = tensors.read(filler)((0,) * filler.rank) if filler else number(0, source.dtype)
+        return [padded(tensors, source, margins, lambda _: fill)]
+
+
+def padded(tensors: Tensors, source: Value, margins: dict[int, tuple[int, int]], fill: Reader) -> Reader:
+    read, shape = tensors.read(source), source.shape
+    for axis, (before, after) in margins.items():
+        parts = [(before, fill), (shape[axis], read), (after, fill)]
+        shape = replaced(shape, axis, before + shape[axis] + after)
+        read = tensors.join(source.dtype, shape, axis, parts)
+    return read

@@ -1,0 +1,256 @@
+"""Matrix products and their kin."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from onnxloop.graph.ir import Node, Value, constant
+from onnxloop.graph.scalar import Expr, reduce
+from onnxloop.graph.scalar import constant as number
+from onnxloop.graph.symbolic import Dim, Shape, at_most, broadcast, ceildiv, floordiv, maximum, product
+from onnxloop.ops.elementwise import broadcast_shapes
+from onnxloop.ops.layout import padded
+from onnxloop.ops.table import (
+    Operator,
+    PartialShape,
+    Reader,
+    Tensors,
+    UnknownError,
+    read_as,
+    register,
+    require_equal,
+    stretched,
+)
+
+if TYPE_CHECKING:
+    from onnxloop.ops.builder import Builder
+
+_MISMATCH = "the inner sizes of a product differ"
+_MOST_TAPS = 32
+
+
+class Product(Operator):
+    def can_fail(self, node: Node) -> bool:
+        return False
+
+
+@register("MatMul")
+class MatMul(Product):
+    def shapes(self, node: Node) -> Sequence[PartialShape]:
+        a, b = (value.shape for value in node.inputs)
+        if not a or not b:
+            raise UnknownError("a factor is a scalar")
+        return [(*broadcast_shapes(a[:-2], b[:-2]), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))]
+
+    def mixes(self, node: Node, position: int, axis: int) -> bool:
+        return axis == max(node.inputs[position].rank - 1 - position, 0)
+
+    def batches(self, node: Node, batched: Sequence[bool]) -> bool:
+        return True
+
+    def batch(self, node: Node, build: Builder, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
+        (a, b), ranks = inputs, [value.rank for value in node.inputs]
+        if not batched[1] and ranks[1] <= 2:
+            return [build.op("MatMul", a, b)]
+        if not batched[0] and ranks[0] <= 2 and ranks[1] == 1:  # one product instead of one per row
+            return [build.op("MatMul", b, build.transpose(a, range(ranks[0])[::-1]))]
+        a = build.unsqueeze(a, [a.rank - 1]) if ranks[0] == 1 else a
+        b = build.unsqueeze(b, [b.rank]) if ranks[1] == 1 else b
+        rank = max(*ranks, 2) + 1
+        result = build.op(
+            "MatMul", *(build.padded(x, rank) if has else x for x, has in zip((a, b), batched, strict=True))
+        )
+        return [build.squeeze(result, [rank - 2 + side for side in (0, 1) if ranks[side] == 1])]
+
+    def formula(self, node: Node, tensors: Tensors) -> Sequence[Reader]:
+        a, b = node.inputs
+        stack = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        rows, inner = slice(len(stack), len(stack) + (a.rank > 1)), b.shape[-2:][0]
+        require_equal(tensors, a.shape[-1], inner, _MISMATCH)
+        left, right = (read_as(tensors, x, (*stack, *x.shape[-2:])) for x in (a, b))
+
+        def term(at: Shape, k: Dim) -> Expr:
+            return left((*at[: rows.stop], k)) * right((*at[: rows.start], k, *at[rows.stop :]))
+
+        return [lambda at: reduce("sum", _simpler(a.shape[-1], inner), lambda k: term(at, k))]
+
+    def work(self, node: Node) -> Dim:
+        return node.inputs[0].shape[-1]
+
+
+def _simpler(a: Dim, b: Dim) -> Dim:
+    return b if isinstance(b, int) else a
+
+
+@register("Gemm")
+class Gemm(Product):
+    def _oriented(self, node: Node, position: int, pair: Shape) -> Shape:
+        if len(pair) != 2:
+            raise UnknownError("a factor is not a matrix")
+        return pair[::-1] if node.attrs.get(("transA", "transB")[position]) else pair
+
+    def _sizes(self, node: Node, position: int) -> Shape:
+        return self._oriented(node, position, node.inputs[position].shape)
+
+    def shapes(self, node: Node) -> Sequence[PartialShape]:
+        return [(self._sizes(node, 0)[0], self._sizes(node, 1)[1])]
+
+    def mixes(self, node: Node, position: int, axis: int) -> bool:
+        return position == 2 or axis == self._oriented(node, position, (0, 1))[1 - position]
+
+    def batches(self, node: Node, batched: Sequence[bool]) -> bool:
+        return batched[0] and not batched[1]
+
+    def batch(self, node: Node, build: Builder, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
+        return [gemm_as_matmul(node, build, inputs, batched[2:] == [True])]
+
+    def formula(self, node: Node, tensors: Tensors) -> Sequence[Reader]:
+        inner = self._sizes(node, 0)[1], self._sizes(node, 1)[0]
+        require_equal(tensors, *inner, _MISMATCH)
+        left, right = map(tensors.read, node.inputs[:2])
+        alpha, beta = node.attrs.get("alpha", 1), node.attrs.get("beta", 1)
+        bias = read_as(tensors, node.inputs[2], node.output.shape) if node.input(2) and beta else None
+
+        def term(at: Shape, k: Dim) -> Expr:
+            return left(self._oriented(node, 0, (at[0], k))) * right(self._oriented(node, 1, (k, at[1])))
+
+        def element(at: Shape) -> Expr:
+            total = _scaled(reduce("sum", _simpler(*inner), lambda k: term(at, k)), alpha)
+            return total + _scaled(bias(at), beta) if bias else total
+
+        return [element]
+
+    def work(self, node: Node) -> Dim:
+        return self._sizes(node, 0)[1]
+
+
+def _scaled(x: Expr, factor: float) -> Expr:
+    return x if factor == 1 else x * factor
+
+
+def gemm_as_matmul(node: Node, build: Builder, inputs: Sequence[Value], bias_batched: bool = False) -> Value:
+    """What the Gemm `node` computes from `inputs`, the first of which may have leading axes."""
+
+    def scaled(x: Value, name: str) -> Value:
+        return x if node.attrs.get(name, 1) == 1 else build.op("Mul", x, constant(node.attrs[name], x.dtype))
+
+    flips = zip(inputs, ("transA", "transB"), strict=False)
+    a, b = (build.move_axis(x, x.rank - 1, x.rank - 2) if node.attrs.get(flip) else x for x, flip in flips)
+    result = scaled(build.op("MatMul", a, b), "alpha")
+    if not node.input(2) or not node.attrs.get("beta", 1):
+        return result
+    return build.op("Add", result, scaled(build.padded(inputs[2], 3) if bias_batched else inputs[2], "beta"))
+
+
+@register("Einsum")
+class Einsum(Product):
+    def labels(self, node: Node) -> tuple[list[str], str]:
+        """The labels of each input and of the output, with digits in place of an ellipsis."""
+        left, arrow, right = node.attrs["equation"].replace(" ", "").partition("->")
+        terms = left.split(",")
+        spans = [
+            value.rank - len(term) + 3 if "..." in term else 0 for term, value in zip(terms, node.inputs, strict=True)
+        ]
+        digits = "0123456789"[: max(spans)]
+        terms = [term.replace("...", digits[len(digits) - span :]) for term, span in zip(terms, spans, strict=True)]
+        once = "".join(sorted(label for label in left if label.isalpha() and left.count(label) == 1))
+        return terms, right.replace("...", digits) if arrow else digits + once
+
+    def _sizes(self, node: Node) -> dict[str, Dim]:
+        sizes: dict[str, Dim] = {}
+        for term, value in zip(self.labels(node)[0], node.inputs, strict=True):
+            if len(term) != value.rank:
+                raise UnknownError("the equation does not fit the inputs")
+            for label, size in zip(term, value.shape, strict=True):
+                sizes[label] = broadcast(sizes.get(label, 1), size)
+        return sizes
+
+    def shapes(self, node: Node) -> Sequence[PartialShape]:
+        return [[self._sizes(node)[label] for label in self.labels(node)[1]]]
+
+    def mixes(self, node: Node, position: int, axis: int) -> bool:
+        terms, result = self.labels(node)
+        return terms[position][axis] not in result
+
+    def formula(self, node: Node, tensors: Tensors) -> Sequence[Reader]:
+        (terms, result), sizes = self.labels(node), self._sizes(node)
+        if len(terms) > 2:
+            raise UnknownError("kernels multiply two operands at a time")
+        pairs = zip(terms, node.inputs, strict=True)
+        factors = [(term, read_as(tensors, value, tuple(sizes[label] for label in term))) for term, value in pairs]
+
+        def over(at: dict[str, Dim]) -> Expr:
+            if label := next((label for label in sizes if label not in at), None):
+                return reduce("sum", sizes[label], lambda k: over({**at, label: k}))
+            first, *rest = (read(tuple(at[label] for label in term)) for term, read in factors)
+            return first * rest[0] if rest else first
+
+        return [lambda at: over(dict(zip(result, at, strict=True)))]
+
+    def work(self, node: Node) -> Dim:
+        return product(size for label, size in self._sizes(node).items() if label not in self.labels(node)[1])
+
+
+@register("Conv")
+class Conv(Operator):
+    def _geometry(self, node: Node) -> list[tuple[int, int, int, int, int]]:
+        """For each spatial axis: taps, stride, dilation, and the padding before and after."""
+        taps, attrs = node.inputs[1].shape[2:], node.attrs
+        if attrs.get("auto_pad", "NOTSET") not in ("NOTSET", "VALID") or not all(isinstance(n, int) for n in taps):
+            raise UnknownError("the padding is automatic")
+        ones, pads = [1] * len(taps), attrs.get("pads", [0] * 2 * len(taps))
+        return list(
+            zip(taps, attrs.get("strides", ones), attrs.get("dilations", ones), pads, pads[len(taps) :], strict=False)
+        )
+
+    def shapes(self, node: Node) -> Sequence[PartialShape]:
+        x, weights = node.inputs[:2]
+        spatial = [
+            ceildiv(maximum(size + before + after - (taps - 1) * dilation, 0), stride)
+            for size, (taps, stride, dilation, before, after) in zip(x.shape[2:], self._geometry(node), strict=False)
+        ]
+        return [(x.shape[0], weights.shape[0], *spatial)]
+
+    def mixes(self, node: Node, position: int, axis: int) -> bool:
+        return (position, axis) != (0, 0)
+
+    def batches(self, node: Node, batched: Sequence[bool]) -> bool:
+        static = all(isinstance(size, int) and size for size in (*node.inputs[0].shape, *node.output.shape))
+        return not any(batched[1:]) and (static or node.graph.opset >= 14)  # see Builder.reshape
+
+    def batch(self, node: Node, build: Builder, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
+        steps, rows, *rest = inputs[0].shape
+        (result,) = build.like(node, [build.reshape(inputs[0], (steps * rows, *rest)), *inputs[1:]])
+        return [build.reshape(result, (steps, *node.output.shape))]
+
+    def formula(self, node: Node, tensors: Tensors) -> Sequence[Reader]:
+        x, weights = node.inputs[:2]
+        geometry, groups = self._geometry(node), node.attrs.get("group", 1)
+        if not at_most(product(weights.shape[2:]), _MOST_TAPS):
+            raise UnknownError("the convolution is large")
+        require_equal(tensors, x.shape[1], weights.shape[1] * groups, "the channels of a Conv differ")
+        margins = {axis: (before, after) for axis, (*_, before, after) in enumerate(geometry, 2) if before or after}
+        image, kernel = padded(tensors, x, margins, lambda _: number(0, x.dtype)), tensors.read(weights)
+        bias = (
+            stretched(tensors, tensors.read(node.inputs[2]), node.inputs[2].shape, weights.shape[:1])
+            if node.input(2)
+            else None
+        )
+
+        def tap(at: Shape, offsets: Shape) -> Expr:
+            first = floordiv(at[1], floordiv(weights.shape[0], groups)) * weights.shape[1]
+            pixel = [i * step[1] + offset * step[2] for i, offset, step in zip(at[2:], offsets, geometry, strict=True)]
+            return reduce(
+                "sum", weights.shape[1], lambda c: image((at[0], first + c, *pixel)) * kernel((at[1], c, *offsets))
+            )
+
+        def element(at: Shape) -> Expr:
+            first, *rest = (tap(at, offsets) for offsets in itertools.product(*map(range, weights.shape[2:])))
+            return sum([*rest, *([bias(at[1:2])] if bias else [])], first)
+
+        return [element]
+
+    def work(self, node: Node) -> Dim:
+        return product(node.inputs[1].shape[1:])

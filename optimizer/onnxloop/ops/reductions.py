@@ -1,0 +1,273 @@
+"""Operators that combine the elements along some axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from onnxloop.graph.ir import Node, Value, constant
+from onnxloop.graph.scalar import FLOAT32, INT64, TRUE, Expr, apply, as_dim, cast, index, reduce, select, working_type
+from onnxloop.graph.symbolic import Dim, Shape, at_most, maximum, product
+from onnxloop.ops.table import (
+    OPERATORS,
+    OnFirstInput,
+    PartialShape,
+    Reader,
+    Tensors,
+    UnknownError,
+    axis_of,
+    known_dims,
+    known_ints,
+    listed,
+    read_as,
+    register,
+    replaced,
+    wrap_axis,
+)
+
+if TYPE_CHECKING:
+    from onnxloop.ops.builder import Builder
+
+_LONGEST_UNROLLED = 16  # TopK and CumSum take time that grows with the square of this
+
+
+class Rows:
+    """A tensor seen as rows along `axes`. Results per row are read with any position in that row."""
+
+    def __init__(self, tensors: Tensors, value: Value, axes: Sequence[int]):
+        self.tensors, self.shape, self.axes = tensors, value.shape, sorted(axes)
+        self.read, self.dtype = tensors.read(value), working_type(value.dtype)
+        self.length = product(self.shape[axis] for axis in axes)
+
+    def each(self, element: Reader, dtype: np.dtype | None = None) -> Reader:
+        """One value per row."""
+        staged = self.tensors.stage(dtype or self.dtype, self._collapse(self.shape, 1), element)
+        return lambda at: staged(self._collapse(at, 0))
+
+    def fold(self, kind: str, element: Reader, dtype: np.dtype | None = None) -> Reader:
+        def over(axes: Sequence[int], at: Shape) -> Expr:
+            if not axes:
+                return element(at)
+            return reduce(kind, self.shape[axes[0]], lambda k: over(axes[1:], replaced(at, axes[0], k)))
+
+        return self.each(lambda at: over(self.axes, at), dtype)
+
+    def mean(self, element: Reader) -> Reader:
+        total, count = self.fold("sum", element), cast(index(maximum(self.length, 1)), self.dtype)
+        return self.each(lambda at: total(at) / count)
+
+    def log_sum_exp(self) -> Reader:
+        largest = self.fold("max", self.read)
+        shift = self.each(lambda at: select(apply("abs", largest(at)) < math.inf, largest(at), 0))
+        total = self.fold("sum", lambda at: apply("exp", self.read(at) - shift(at)))
+        return lambda at: apply("log", total(at)) + shift(at)
+
+    def _collapse(self, items: Shape, filler: int) -> Shape:
+        return tuple(filler if axis in self.axes else item for axis, item in enumerate(items))
+
+
+def _then(op: str, read: Reader) -> Reader:
+    return lambda at: apply(op, read(at))
+
+
+def _squares(rows: Rows) -> Reader:
+    return rows.fold("sum", lambda at: rows.read(at) * rows.read(at))
+
+
+class Reduction(OnFirstInput):
+    def __init__(self, result: Callable[[Rows], Reader], floats_only: bool = False):
+        self.result, self.floats_only = result, floats_only
+
+    def axes(self, node: Node) -> list[int]:
+        if node.inputs[0].shape is None:
+            raise UnknownError("the rank is unknown")
+        rank, axes = node.inputs[0].rank, listed(node, "axes", 1)
+        if not axes and node.attrs.get("noop_with_empty_axes"):
+            raise UnknownError("it reduces no axis")
+        return sorted({wrap_axis(axis, rank) for axis in axes or range(rank)})
+
+    def shapes(self, node: Node) -> Sequence[PartialShape]:
+        axes, keep, sizes = self.axes(node), node.attrs.get("keepdims", 1), enumerate(node.inputs[0].shape)
+        return [[1 if axis in axes else size for axis, size in sizes if keep or axis not in axes]]
+
+    def batches(self, node: Node, batched: Sequence[bool]) -> bool:
+        return super().batches(node, batched) and bool(self.axes(node))
+
+    def batch(self, node: Node, build: Builder, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
+        return [build.reduce(node.op, inputs[0], [axis + 1 for axis in self.axes(node)], node.attrs.get("keepdims", 1))]
+
+    def formula(self, node: Node, tensors: Tensors) -> Sequence[Reader]:
+        kind = node.inputs[0].dtype.kind
+        if kind == "b" or (self.floats_only and kind != "f"):
+            raise UnknownError(f"kernels have no {node.op} of {node.inputs[0].dtype}")
+        return [self.placed(node, self.result(Rows(tensors, node.inputs[0], self.axes(node))))]
+
+    def placed(self, node: Node, per_row: Reader) -> Reader:
+        def element(at: Shape) -> Expr:
+            for axis in [] if node.attrs.get("keepdims", 1) else self.axes(node):
+                at = (*at[:axis], 0, *at[axis:])
+            return per_row(at)
+
+        return element
+
+    def work(self, node: Node) -> Dim:
+        return product(node.inputs[0].shape[axis] for axis in self.axes(node))
+
+
+OPERATORS.update(
+    ReduceL1=Reduction(lambda rows: rows.fold("sum", _then("abs", rows.read))),
+    ReduceL2=Reduction(lambda rows: _then("sqrt", _squares(rows)), floats_only=True),
+    ReduceLogSum=Reduction(lambda rows: _then("log", rows.fold("sum", rows.read)), floats_only=True),
+    ReduceLogSumExp=Reduction(Rows.log_sum_exp, floats_only=True),
+    ReduceMax=Reduction(lambda rows: rows.fold("max", rows.read)),
+    ReduceMean=Reduction(lambda rows: rows.mean(rows.read)),
+    ReduceMin=Reduction(lambda rows: rows.fold("min", rows.read)),
+    ReduceProd=Reduction(lambda rows: rows.fold("prod", rows.read)),
+    ReduceSum=Reduction(lambda rows: rows.fold("sum", rows.read)),
+    ReduceSumSquare=Reduction(_squares),
+)
+
+
+@register("ArgMax", "ArgMin")
+class Position(Reduction):
+    def __init__(self) -> None:
+        pass
+
+    def axes(self, node: Node) -> list[int]:
+        return [axis_of(node, 0)]
+
+    def dtypes(self, node: Node) -> Sequence[Any]:
+        return [INT64]
+
+    def can_fail(self, node: Node) -> bool:
+        return node.inputs[0].shape is None or not at_most(1, node.inputs[0].shape[axis_of(node, 0)])
+
+    batch = OnFirstInput.batch
+
+    def formula(self, node: Node, tensors: Tensors) -> Sequence[Reader]:
+        rows, axis = Rows(tensors, node.inputs[0], self.axes(node)), axis_of(node, 0)
+        tensors.require((), lambda _: index(rows.length) >= 1, f"{node.op} of nothing")
+        if not node.attrs.get("select_last_index"):
+            return [self.placed(node, rows.fold(node.op.lower(), rows.read, INT64))]
+        best = rows.fold(node.op[3:].lower(), rows.read)
+        last = rows.fold("max", lambda at: select(rows.read(at).equals(best(at)), index(at[axis]), 0), INT64)
+        return [self.placed(node, last)]
+
+
+class AlongRows(OnFirstInput):
+    """Keeps the shape."""
+
+    def shapes(self, node: Node) -> Sequence[PartialShape]:
+        if any(node.outputs[1:]):
+            raise UnknownError("its statistics are outputs too")
+        return [node.inputs[0].shape]
+
+    def work(self, node: Node) -> Dim:
+        return 4
+
+
+@register("Softmax", "LogSoftmax")
+class Softmax(AlongRows):
+    def axes(self, node: Node) -> list[int]:
+        return [axis_of(node, -1)] if node.graph.opset >= 13 else list(range(axis_of(node, 1), node.inputs[0].rank))
+
+    def formula(self, node: Node, tensors: Tensors) -> Sequence[Reader]:
+        rows = Rows(tensors, node.inputs[0], self.axes(node))
+        largest = rows.fold("max", rows.read)
+        powers = tensors.stage(rows.dtype, rows.shape, lambda at: apply("exp", rows.read(at) - largest(at)))
+        total = rows.fold("sum", powers)
+        if node.op == "Softmax":
+            scale = rows.each(lambda at: total(at).like(1) / total(at))
+            return [lambda at: powers(at) * scale(at)]
+        logarithm = rows.each(_then("log", total))
+        return [lambda at: rows.read(at) - largest(at) - logarithm(at)]
+
+
+@register("LayerNormalization", "RMSNormalization")
+class Normalization(AlongRows):
+    def axes(self, node: Node) -> list[int]:
+        self.shapes(node)
+        return list(range(axis_of(node, -1), node.inputs[0].rank))
+
+    def formula(self, node: Node, tensors: Tensors) -> Sequence[Reader]:
+        rows = Rows(tensors, node.inputs[0], self.axes(node))
+        mean = rows.mean(rows.read) if node.op == "LayerNormalization" else None
+
+        def centred(at: Shape) -> Expr:
+            return rows.read(at) - mean(at) if mean else rows.read(at)
+
+        variance, epsilon = (
+            rows.mean(lambda at: centred(at) * centred(at)),
+            float(FLOAT32.type(node.attrs.get("epsilon", 1e-5))),
+        )
+        inverse = rows.each(lambda at: variance(at).like(1) / apply("sqrt", variance(at) + epsilon))
+        scale, *bias = (read_as(tensors, value, rows.shape) for value in node.inputs[1:] if value)
+        return [lambda at: sum((term(at) for term in bias), centred(at) * inverse(at) * cast(scale(at), rows.dtype))]
+
+
+@register("CumSum")
+class CumSum(AlongRows):
+    def axes(self, node: Node) -> list[int]:
+        return [wrap_axis(known_ints(node.inputs[1])[0], node.inputs[0].rank)]
+
+    def batch(self, node: Node, build: Builder, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
+        return build.like(node, [inputs[0], constant(self.axes(node)[0] + 1)])
+
+    def formula(self, node: Node, tensors: Tensors) -> Sequence[Reader]:
+        (axis,), read = self.axes(node), tensors.read(node.inputs[0])
+        length = node.output.shape[axis]
+        if not at_most(length, 4 * _LONGEST_UNROLLED):
+            raise UnknownError("kernels only have short running sums")
+        side, gap = -1 if node.attrs.get("reverse") else 1, node.attrs.get("exclusive", 0)
+
+        def term(at: Shape, k: Dim) -> Expr:
+            return select(index((at[axis] - k) * side) >= gap, read(replaced(at, axis, k)), 0)
+
+        return [lambda at: reduce("sum", length, lambda k: term(at, k))]
+
+
+@register("TopK")
+class TopK(OnFirstInput):
+    def axes(self, node: Node) -> list[int]:
+        return [axis_of(node, -1)]
+
+    def dtypes(self, node: Node) -> Sequence[Any]:
+        return [node.inputs[0].dtype, INT64]
+
+    def can_fail(self, node: Node) -> bool:
+        return True
+
+    def shapes(self, node: Node) -> Sequence[PartialShape]:
+        return [replaced(node.inputs[0].shape, axis_of(node, -1), maximum(known_dims(node.inputs[1])[0], 0))] * 2
+
+    def formula(self, node: Node, tensors: Tensors) -> Sequence[Reader]:
+        (count,), (axis,) = known_ints(node.inputs[1]), self.axes(node)
+        if not 0 < count <= _LONGEST_UNROLLED or not node.attrs.get("sorted", 1):
+            raise UnknownError(f"kernels only find up to {_LONGEST_UNROLLED} elements, sorted")
+        rows = Rows(tensors, node.inputs[0], [axis])
+        tensors.require((), lambda _: index(rows.length) >= count, "TopK asks for more than there is")
+        found: list[Reader] = []
+        for _ in range(count):
+            found.append(self._next_best(rows, axis, list(found), bool(node.attrs.get("largest", 1))))
+        positions = tensors.join(INT64, node.output.shape, axis, [(1, position) for position in found])
+        return [lambda at: rows.read(replaced(at, axis, as_dim(positions(at)))), positions]
+
+    def _next_best(self, rows: Rows, axis: int, taken: list[Reader], largest: bool) -> Reader:
+        limits = (
+            (-math.inf, math.inf) if rows.dtype.kind == "f" else (np.iinfo(rows.dtype).min, np.iinfo(rows.dtype).max)
+        )
+
+        def free(at: Shape) -> Expr:
+            open_ = TRUE
+            for position in taken:
+                open_ &= ~position(at).equals(index(at[axis]))
+            return open_
+
+        def score(at: Shape) -> Expr:
+            return select(free(at) & rows.read(at).equals(rows.read(at)), rows.read(at), limits[not largest])
+
+        best, last = rows.fold("max" if largest else "min", score), index(rows.length - 1)
+        return rows.fold("min", lambda at: select(free(at) & score(at).equals(best(at)), index(at[axis]), last), INT64)

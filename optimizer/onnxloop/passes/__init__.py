@@ -1,0 +1,1 @@
+"""The rewrites, one a file. `pipeline` orders them."""

@@ -1,0 +1,60 @@
+"""Work that depends only on the step's inputs is done once, for all steps, before the loop.
+
+loop(slice x) { h = f(x @ W + h) }   ->   loop(slice x @ W) { h = f(row + h) }
+"""
+
+from onnxloop.graph.ir import Node, Value
+from onnxloop.graph.loop import Loop
+from onnxloop.graph.symbolic import product
+from onnxloop.ops.builder import Builder
+from onnxloop.passes.batching import obstacle, reads_weights, replay
+from onnxloop.passes.rewriting import Context, size_of
+from onnxloop.passes.slices import by_step
+
+_MOST_GROWTH = 8  # a result this much larger than its step's inputs costs more to store than to compute in cache
+_SMALL = 512  # elements a step
+
+
+def batch_inputs(loop: Loop, build: Builder, context: Context) -> None:
+    if not loop.counted:
+        return
+    rows = {part.element: part.source for part in loop.slices}
+    moved = []
+    for node in loop.body.live_nodes():
+        inner = [value for value in node.reads() if value.graph is loop.body]
+        if not inner or not all(value in rows or _counts_steps(loop, value) for value in inner):
+            continue
+        if all(value.content is not None and value.dtype.kind != "f" and value.dims for value in node.outputs):
+            continue  # positions stay in the body, where what they are is known
+        if reason := obstacle(loop, node) or _too_large(loop, node, inner):
+            context.declined(node, reason)
+            continue
+        for value in inner:
+            if value not in rows:
+                rows[value] = _progression(loop, value, build)
+        replay(loop, node, rows, build)
+        moved.append(node)
+    for node in reversed(moved):
+        for value in node.outputs:
+            if value.users:
+                value.replace_with(loop.add_slice(rows[value]))
+        node.remove()
+        context.done(loop, "computed work on the inputs for all steps at once")
+
+
+def _counts_steps(loop: Loop, value: Value) -> bool:
+    return value.item is not None and value.dtype.kind == "i" and by_step(loop, value.item) is not None
+
+
+def _progression(loop: Loop, value: Value, build: Builder) -> Value:
+    assert value.item is not None and (steps := by_step(loop, value.item))
+    return build.padded(build.cast(build.range(*steps, loop.trips), value.dtype), value.rank + 1)
+
+
+def _too_large(loop: Loop, node: Node, inner: list[Value]) -> str | None:
+    fixed_part = product(size for size in node.output.shape if isinstance(size, int))
+    grows = size_of(node.output) > _MOST_GROWTH * max(map(size_of, inner))
+    small = fixed_part == product(node.output.shape) and size_of(node.output) <= _SMALL
+    if grows and not small and not reads_weights(loop, node) and node.op != "Gather":
+        return "storing it for all steps would cost more than computing it"
+    return None

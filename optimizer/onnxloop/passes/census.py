@@ -1,0 +1,51 @@
+"""Describes the loops of a model, for reports."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import onnx
+
+from onnxloop.graph.ir import TENSOR, Value
+from onnxloop.graph.loop import UNLIMITED, Loop
+from onnxloop.journal import Settings
+from onnxloop.passes.prepare import prepare
+from onnxloop.passes.rewriting import Context
+
+
+@dataclass(frozen=True)
+class LoopFacts:
+    name: str
+    depth: int
+    trip: str
+    early_exit: bool
+    carries: list[str]
+    sliced: list[str]
+    stacked: list[str]
+    captures: list[str]
+    operators: dict[str, int]  # per step
+
+
+def loops_of(proto: onnx.ModelProto) -> list[LoopFacts]:
+    model = prepare(proto, Context("loops", Settings()))
+    return [_facts(node) for node in model.graph.walk() if isinstance(node, Loop)] if model else []
+
+
+def _facts(loop: Loop) -> LoopFacts:
+    return LoopFacts(
+        name=loop.name,
+        depth=sum(isinstance(scope.parent, Loop) for scope in loop.graph.scopes()),
+        trip="unlimited" if loop.limit.item == UNLIMITED else str(loop.limit.item).replace("?", loop.limit.name),
+        early_exit=loop.proceed.item != 1,
+        carries=[_describe(carry.current) for carry in loop.carries],
+        sliced=[_describe(part.element) for part in loop.slices],
+        stacked=[_describe(stack.element) for stack in loop.stacks],
+        captures=[_describe(value) for value in loop.body.captures() if value.content is None],
+        operators=dict(Counter(node.op for node in loop.body.walk() if node.op != "Constant").most_common()),
+    )
+
+
+def _describe(value: Value) -> str:
+    if value.type != TENSOR:
+        return f"{value.name}: {value.type.removesuffix('_type')}"
+    shape = "" if value.shape is None else f"[{','.join(map(str, value.shape))}]"
+    return f"{value.name}: {'?' if value.dtype is None else value.dtype}{shape}"

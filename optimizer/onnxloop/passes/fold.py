@@ -1,0 +1,122 @@
+"""Constant and shape folding.
+
+Gather(Shape(x[B,512]), 1)   ->   512
+loop { Shape(h) }            ->   computed once, from the inputs that h's sizes come from
+"""
+
+import numpy as np
+import onnx
+
+from onnxloop.graph.ir import Constant, Node, Value
+from onnxloop.graph.loop import Loop, enclosing_loop
+from onnxloop.graph.save import make_attribute
+from onnxloop.graph.symbolic import Symbol, as_atom, product
+from onnxloop.ops.builder import Builder
+from onnxloop.ops.table import can_fail, is_pure
+from onnxloop.passes.rewriting import Context
+
+GROWTH_LIMIT = 16384  # elements: a result larger than this and than its inputs stays a computation
+_QUANTIZED = ("DequantizeLinear", "QuantizeLinear")  # runtimes look for these to pick integer kernels
+
+
+def fold(node: Node, build: Builder, context: Context) -> None:
+    if node.op == "Constant" and not node.domain:
+        if (literal := _literal(node)) is not None:
+            node.replace_with(literal)
+            context.done(node, "folded constants")
+        return
+    if not node.bodies and is_pure(node) and (values := _evaluate(node)):
+        node.replace_with(*values)
+        context.done(node, "folded constants")
+        return
+    for value in node.outputs:
+        if (
+            value.content is not None
+            and value.users
+            and value.dtype.kind != "f"
+            and (known := _from_sizes(value, build))
+        ):
+            value.replace_with(known)
+            context.done(node, "folded shape arithmetic")
+
+
+def _literal(node: Node) -> Constant | None:
+    ((kind, value),) = node.attrs.items()
+    if kind == "value":
+        return Constant(value.t, node.output.name)
+    if kind in ("value_int", "value_ints", "value_float", "value_floats") and not isinstance(
+        value, onnx.AttributeProto
+    ):
+        return Constant(np.array(value, np.int64 if "int" in kind else np.float32), node.output.name)
+    return None
+
+
+def _from_sizes(value: Value, build: Builder) -> Value | None:
+    """An integer tensor from what inference knows of it, where that frees it from a loop or from a costly producer."""
+    node, dims = value.producer, value.dims
+    if node is None or dims is None:
+        return None
+    if value.ints is not None:
+        return Constant(np.array(value.ints, value.dtype).reshape(value.shape), value.name)
+    loop = enclosing_loop(node.graph)
+    if loop and not loop.body.varies(*dims):
+        build = Builder(loop.graph)
+    elif not (isinstance(node, Loop) and value is node.count and node.counted) and not _only_measured(node):
+        return None
+    if value.rank > 1 or not build.sees(*dims):
+        return None
+    return build.cast(build.vector(dims) if value.rank else build.size(dims[0]), value.dtype)
+
+
+def _only_measured(node: Node) -> bool:
+    """Whether this is the Shape of a tensor that is computed for nothing else."""
+    if node.op != "Shape" or not (measured := node.inputs[0]).producer:
+        return False
+    atoms = [as_atom(size) for size in measured.shape if not isinstance(size, int)]
+    plain = all(isinstance(atom, Symbol) and atom.origin and atom.origin[0] is not measured for atom in atoms)
+    return plain and all(isinstance(user, Node) and user.op == "Shape" for user in measured.users)
+
+
+def _evaluate(node: Node) -> list[Value] | None:
+    """Run the node in ONNX Runtime, so that the numbers are those that the original would have computed."""
+    inputs = [value for value in node.inputs if value]
+    constants = [value for value in inputs if isinstance(value, Constant)]
+    if not inputs or len(constants) < len(inputs) or node.op in _QUANTIZED:
+        return None
+    outputs = [value for value in node.outputs if value]
+    if any(value.shape is None or value.dtype is None or value.dtype.isbuiltin != 1 for value in outputs + inputs):
+        return None
+    size = sum(product(value.shape) for value in outputs)
+    if not isinstance(size, int) or size > max(GROWTH_LIMIT, sum(value.size for value in constants)):
+        return None
+    if all(value.ints is not None and value.dtype.kind != "f" for value in outputs):
+        return None  # inference has the answer already
+    if node.op in ("Div", "Mod") and can_fail(node):
+        return None  # INT64_MIN / -1 would kill the process
+    arrays = _run(node)
+    if arrays is None:
+        return None
+    return [Constant(arrays.pop(0), value.name) if value else value for value in node.outputs]
+
+
+def _run(node: Node) -> list[np.ndarray] | None:
+    import onnxruntime
+
+    names = [f"input{position}" if value else "" for position, value in enumerate(node.inputs)]
+    results = [f"output{position}" if value else "" for position, value in enumerate(node.outputs)]
+    feed = {name: value.array for name, value in zip(names, node.inputs, strict=True) if value.array is not None}
+    model = onnx.ModelProto(ir_version=8, opset_import=[onnx.helper.make_opsetid("", node.graph.opset)])
+    attributes = [make_attribute(name, value) for name, value in node.attrs.items()]
+    model.graph.node.add(op_type=node.op, input=names, output=results, attribute=attributes)
+    for name, array in feed.items():
+        element_type = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+        model.graph.input.append(onnx.helper.make_tensor_value_info(name, element_type, array.shape))
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in results if name)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    try:
+        session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+        return session.run(None, feed)
+    except Exception:  # it may sit on a path that never runs, so it stays as it is
+        return None

@@ -1,0 +1,110 @@
+"""The one list of passes, and the rounds in which they run."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import onnx
+
+from onnxloop.graph.ir import Graph
+from onnxloop.graph.load import Model, standard_opset
+from onnxloop.journal import Entry, Journal, Settings
+from onnxloop.passes.accumulators import stack_accumulators
+from onnxloop.passes.batch_inputs import batch_inputs
+from onnxloop.passes.batch_outputs import batch_outputs
+from onnxloop.passes.carries import simplify_carries
+from onnxloop.passes.common import share_common
+from onnxloop.passes.counters import count_steps
+from onnxloop.passes.dead_code import remove_dead
+from onnxloop.passes.fold import fold
+from onnxloop.passes.hoist import hoist_invariants
+from onnxloop.passes.known_branch import take_known_branch
+from onnxloop.passes.prepare import OLDEST_OPSET, finish, prepare
+from onnxloop.passes.rewriting import Context, GraphPass, each_loop, each_node
+from onnxloop.passes.sequences import flatten_sequences
+from onnxloop.passes.simplify import simplify
+from onnxloop.passes.slices import slice_inputs
+from onnxloop.passes.speculate import speculate
+from onnxloop.passes.widen import widen_carries
+
+MOST_ROUNDS = 24  # per stage; real models settle in a handful
+
+
+class Stage(IntEnum):
+    """Each stage runs its passes and those of the earlier ones until nothing changes."""
+
+    CLEAN = 0
+    STRUCTURE = 1
+    MOTION = 2
+
+
+@dataclass(frozen=True)
+class Pass:
+    name: str
+    stage: Stage
+    run: GraphPass
+    summary: str
+
+
+PASSES = (
+    Pass("fold", Stage.CLEAN, each_node(fold), "Fold constants and shape arithmetic."),
+    Pass("known-branch", Stage.CLEAN, each_node(take_known_branch), "Replace an If by the branch that it takes."),
+    Pass("simplify", Stage.CLEAN, each_node(simplify), "Remove operators that change nothing."),
+    Pass("common", Stage.CLEAN, share_common, "Share common subexpressions and equal constants."),
+    Pass("carries", Stage.CLEAN, each_loop(simplify_carries), "Remove constant and duplicate carries."),
+    Pass("dead-code", Stage.CLEAN, remove_dead, "Remove nodes, carries and outputs that nothing reads."),
+    Pass("speculate", Stage.STRUCTURE, each_node(speculate), "Replace a cheap, safe If by Where."),
+    Pass("counters", Stage.STRUCTURE, each_loop(count_steps), "Turn counters and conditions into a trip count."),
+    Pass("widen", Stage.STRUCTURE, each_loop(widen_carries), "Broadcast states before the first step."),
+    Pass("hoist", Stage.STRUCTURE, each_loop(hoist_invariants), "Move invariant work before the loop."),
+    Pass("sequences", Stage.STRUCTURE, each_node(flatten_sequences), "Stack what is appended to a sequence."),
+    Pass("accumulators", Stage.STRUCTURE, each_loop(stack_accumulators), "Stack what is concatenated or scattered."),
+    Pass("slices", Stage.STRUCTURE, each_loop(slice_inputs), "Slice inputs that are indexed by the step."),
+    Pass("batch-inputs", Stage.MOTION, each_loop(batch_inputs), "Do work on the inputs for all steps at once."),
+    Pass("batch-outputs", Stage.MOTION, each_loop(batch_outputs), "Do work on the outputs for all steps at once."),
+)
+
+
+def run_passes(graph: Graph, settings: Settings, journal: Journal) -> None:
+    declined: list[Entry] = []
+    for stage in Stage:
+        passes = [entry for entry in PASSES if entry.stage <= stage and entry.name not in settings.skip]
+        for _ in range(MOST_ROUNDS):
+            contexts = [Context(entry.name, settings) for entry in passes]
+            for entry, context in zip(passes, contexts, strict=True):
+                try:
+                    entry.run(graph, context)
+                except Exception:  # name the pass, so that the caller can go on without it
+                    journal.add(Entry(entry.name, True, "", "", "failed"))
+                    raise
+                for line in context.entries:
+                    if line.done:
+                        journal.add(line)
+            declined = [line for context in contexts for line in context.entries if not line.done]
+            if not any(context.changed for context in contexts):
+                break
+    for line in declined:  # only the last round's reasons still hold
+        journal.add(line)
+
+
+def rewritten(proto: onnx.ModelProto, settings: Settings, journal: Journal) -> Model | None:
+    """The model after all passes, with its loops still in the loop view."""
+    context = Context("loops", settings)
+    model = prepare(proto, context)
+    for line in context.entries:
+        journal.add(line)
+    if model is None:
+        journal.add(Entry("loops", False, "", "", f"ONNX cannot convert the model to opset {OLDEST_OPSET}"))
+    else:
+        run_passes(model.graph, settings, journal)
+    return model
+
+
+def worth_writing(original: onnx.ModelProto, journal: Journal) -> bool:
+    """An old opset is only raised for more than a clean-up."""
+    tidying = {entry.name for entry in PASSES if entry.stage == Stage.CLEAN}
+    return standard_opset(original) >= OLDEST_OPSET or not tidying.issuperset(journal.rewrites_done())
+
+
+def optimize_model(proto: onnx.ModelProto, settings: Settings, journal: Journal) -> onnx.ModelProto:
+    model = rewritten(proto, settings, journal)
+    return finish(model) if model and worth_writing(proto, journal) else proto

@@ -1,0 +1,78 @@
+"""From a ModelProto to a graph that passes can work on, and back."""
+
+import onnx
+import onnx.inliner
+
+from onnxloop.graph.load import Model, load, standard_opset
+from onnxloop.graph.save import save
+from onnxloop.ops.infer import declare_inputs
+from onnxloop.passes.lower_loops import lower_loops
+from onnxloop.passes.raise_loops import name_loops, raise_loops
+from onnxloop.passes.rewriting import Context
+
+KERNEL_DOMAIN = "onnxloop"
+OLDEST_OPSET = 11  # the first with Range, sequences and negative axes, which the rewrites need
+
+
+def prepare(proto: onnx.ModelProto, context: Context) -> Model | None:
+    """None if the model's opset is too old and cannot be raised."""
+    proto = _inline_loop_functions(proto)
+    if standard_opset(proto) < OLDEST_OPSET and (proto := _raise_opset(proto)) is None:
+        return None
+    model = load(proto)
+    declare_inputs(model.graph)
+    name_loops(model.graph)
+    raise_loops(model.graph, context)
+    return model
+
+
+def finish(model: Model) -> onnx.ModelProto:
+    lower_loops(model.graph)
+    return save(model)
+
+
+def _inline_loop_functions(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """Inline the functions that hold control flow or are called from it. The others stay as they are."""
+    functions = {(function.domain, function.name): function for function in proto.functions}
+    calls: dict[tuple[str, str], set[tuple[str, str]]] = {}
+    with_bodies, in_bodies = set(), set()
+    for key, nodes in [(("", ""), proto.graph.node), *((key, function.node) for key, function in functions.items())]:
+        pending = [(node, False) for node in nodes] if functions else []
+        calls[key] = set()
+        while pending:
+            node, nested = pending.pop()
+            if (callee := (node.domain, node.op_type)) in functions:
+                calls[key].add(callee)
+                in_bodies |= {callee} if nested else set()
+            for attribute in node.attribute:
+                if attribute.HasField("g"):
+                    with_bodies.add(key)
+                    pending += [(inner, True) for inner in attribute.g.node]
+    for _ in functions:
+        with_bodies |= {key for key, callees in calls.items() if callees & with_bodies}
+        in_bodies |= {callee for key in in_bodies for callee in calls[key]}
+    ours = {key for key in functions if key[0] == KERNEL_DOMAIN}
+    chosen = sorted((with_bodies | in_bodies | ours) & functions.keys())
+    return onnx.inliner.inline_selected_functions(proto, chosen) if chosen else proto
+
+
+def _raise_opset(proto: onnx.ModelProto) -> onnx.ModelProto | None:
+    try:
+        converted = onnx.version_converter.convert_version(proto, OLDEST_OPSET)
+    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError):
+        return None
+    raised = onnx.ModelProto()  # the converter drops metadata, so take only what it has to change
+    raised.CopyFrom(proto)
+    for message, source, fields in [
+        (raised, converted, ["opset_import"]),
+        (raised.graph, converted.graph, ["node", "initializer"]),
+    ]:
+        for name in fields:
+            message.ClearField(name)
+            getattr(message, name).extend(getattr(source, name))
+    raised.ir_version = max(proto.ir_version, 4)
+    if proto.ir_version < 4:  # weights were listed as inputs, which would now make them overridable
+        weights = {tensor.name for tensor in proto.graph.initializer}
+        raised.graph.ClearField("input")
+        raised.graph.input.extend(info for info in proto.graph.input if info.name not in weights)
+    return raised

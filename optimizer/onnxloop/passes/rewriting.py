@@ -1,0 +1,99 @@
+"""What every pass is built from: the sweep over a graph, and the record of what was done and declined."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from onnxloop.graph.ir import Graph, Node, Value
+from onnxloop.graph.loop import Loop, enclosing_loop
+from onnxloop.graph.order import sort_nodes
+from onnxloop.graph.symbolic import estimate, product
+from onnxloop.journal import Entry, Settings
+from onnxloop.ops.builder import Builder
+from onnxloop.ops.infer import infer
+
+
+@dataclass
+class Context:
+    """One run of one pass."""
+
+    name: str
+    settings: Settings
+    entries: list[Entry] = field(default_factory=list)
+
+    def done(self, node: Node, detail: str) -> None:
+        """Every change must be recorded: that is how the pipeline knows to go on, and the check whom to blame."""
+        self.entries.append(Entry(self.name, True, _loop_name(node), "", detail))
+
+    def declined(self, node: Node, reason: str) -> None:
+        self.entries.append(Entry(self.name, False, _loop_name(node), str(node), reason))
+
+    @property
+    def changed(self) -> bool:
+        return any(entry.done for entry in self.entries)
+
+
+def _loop_name(node: Node) -> str:
+    loop = node if isinstance(node, Loop) else enclosing_loop(node.graph)
+    return loop.name if loop else ""
+
+
+Rule = Callable[[Node, Builder, Context], None]
+LoopRule = Callable[[Loop, Builder, Context], None]
+GraphPass = Callable[[Graph, Context], None]
+
+
+def sweep(graph: Graph, rule: Rule, context: Context) -> None:
+    """Apply `rule` to each node in order, bodies first, with its facts fresh.
+
+    What the rule builds lands before the node, or after it once the rule has called `build.add(node)`.
+    A builder for an enclosing graph builds before the node that holds this one.
+    """
+    pending, graph.nodes = graph.nodes, []
+    build = Builder(graph)
+    for node in pending:
+        if node.removed or node.graph is not graph:
+            continue
+        if node.stale or node.bodies:
+            infer(node)
+        for body in node.bodies:
+            sweep(body, rule, context)
+            infer(node)
+        start = len(graph.nodes)
+        rule(node, build, context)
+        if not node.removed and node.graph is graph and node not in graph.nodes[start:]:
+            graph.nodes.append(node)
+
+
+def each_node(rule: Rule) -> GraphPass:
+    return lambda graph, context: sweep(graph, rule, context)
+
+
+def each_loop(rule: LoopRule) -> GraphPass:
+    """A rule may append to the loop's body in any order; the body is sorted afterwards."""
+
+    def on_loops(node: Node, build: Builder, context: Context) -> None:
+        if isinstance(node, Loop):
+            before = len(context.entries)
+            rule(node, build, context)
+            if len(context.entries) > before and not node.removed:
+                settle(node)
+
+    return each_node(on_loops)
+
+
+def settle(loop: Loop) -> None:
+    """Bring the order and the facts of an edited loop up to date."""
+    sort_nodes(loop.body)
+    infer(loop)
+
+
+def after(loop: Loop, build: Builder) -> Builder:
+    """Place an edited loop, so that what is built next may read its results."""
+    sort_nodes(loop.body)
+    build.add(loop)
+    return build
+
+
+def size_of(value: Value) -> int:
+    """A plausible number of elements, for costs only."""
+    return estimate(product(value.shape))

@@ -1,0 +1,75 @@
+"""Models in ONNX text, and the comparison of a rewritten model with its original."""
+
+from collections import Counter
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+
+from onnxloop.journal import Journal, Settings
+from onnxloop.passes.pipeline import optimize_model
+
+STEPS = (0, 1, 7)
+
+
+def normal(*shape, seed=0, dtype=np.float32):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def parse(text, opset=17, **weights):
+    """A model from the text of its graph. Keywords become initializers."""
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": {opset}]> {text}')
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(v), name) for name, v in weights.items())
+    return model
+
+
+def session(model, library=None, threads=1):
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 4
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if library:
+        options.register_custom_ops_library(str(library))
+    return ort.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+
+
+def nodes(graph):
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from nodes(attribute.g)
+
+
+def operators(model):
+    return Counter(node.op_type for node in nodes(model.graph))
+
+
+def per_step(model):
+    """The operators inside loops."""
+    loops = [node for node in nodes(model.graph) if node.op_type in ("Loop", "Scan")]
+    return Counter(inner.op_type for loop in loops for a in loop.attribute if a.HasField("g") for inner in nodes(a.g))
+
+
+def assert_close(got, expected):
+    assert len(got) == len(expected)
+    for a, b in zip(got, expected, strict=True):
+        if isinstance(b, list):
+            assert_close(a, b)
+        elif b.size == 0:  # ONNX Runtime's own shape after zero steps depends on annotations
+            assert a.size == 0
+        elif b.dtype.kind == "f":
+            scale = float(np.abs(b[np.isfinite(b)]).max(initial=1e-3))
+            np.testing.assert_allclose(a, b, rtol=0, atol={2: 4e-3, 4: 2e-5, 8: 1e-11}[b.itemsize] * scale, strict=True)
+        else:
+            np.testing.assert_array_equal(a, b, strict=True)
+
+
+def optimized(model, feeds, **settings):
+    """The optimized model and the journal, once it has matched the original on every feed."""
+    journal = Journal()
+    result = optimize_model(model, Settings(**settings), journal)
+    onnx.checker.check_model(result)
+    before, after = session(model), session(result)
+    for feed in feeds:
+        assert_close(after.run(None, feed), before.run(None, feed))
+    return result, journal
