@@ -49,7 +49,10 @@ def assert_same_results(runner, folder, program, verb, **options):
             for candidate in rewritten:
                 if candidate.optimized and not survives_optimizations(runner, original, feed, expected):
                     continue
-                outputs, _ = runner.run(candidate, feed, TIMEOUT)
+                try:
+                    outputs, _ = runner.run(candidate, feed, TIMEOUT)
+                except RunError as error:
+                    raise AssertionError(f"{sizes}, {candidate}: {error}") from None
                 for index, pair in enumerate(zip(outputs, expected, strict=True)):
                     assert distance(*pair) <= 1, f"{sizes}, {candidate}: output {index} {describe_difference(*pair)}"
     finally:

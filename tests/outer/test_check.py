@@ -81,7 +81,7 @@ def test_an_unknown_operator_means_not_checked():
 
 def test_an_invalid_model_is_the_users_error():
     with pytest.raises(OnnxloopError, match="not valid ONNX"):
-        onnxloop.optimize(parse("g (float[2] x) => (float[2] y) { y = Add(x, missing) }"))
+        onnxloop.optimize(parse("g (float[2] x) => (float[2] y) { y = Add(x) }"))
 
 
 PICKY = "g (float[N] x) => (float[7,11] y) <int64[2] shape = {7, 11}> { r = Reshape(x, shape) y = Tanh(r) }"
