@@ -1,0 +1,1 @@
+"""Fusion groups and whole loops, compiled into one custom-op library."""
