@@ -103,7 +103,7 @@ class Value(_ByIdentity, gs.Variable):
             self._symbols[axis] = Symbol(origin=(self, axis), span=span)
         return self._symbols[axis]
 
-    def replace_with(self, other: Value, keep: Iterable[Node] = ()) -> None:
+    def replace_with(self, other: Value, keep: Iterable[Node | Graph] = ()) -> None:
         """Make every user, except those in `keep`, read `other`."""
         if other is self:
             return

@@ -6,9 +6,17 @@ from onnxloop.passes.rewriting import Context
 
 
 def take_known_branch(node: Node, build: Builder, context: Context) -> None:
-    if node.op == "If" and not node.domain and (verdict := node.inputs[0].item) in (0, 1):
-        node.replace_with(*inline(node.attrs["then_branch" if verdict else "else_branch"], build))
+    if is_if(node) and (verdict := node.inputs[0].item) in (0, 1):
+        node.replace_with(*inline(branches_of(node)[verdict == 0], build))
         context.done(node, "decided an If")
+
+
+def is_if(node: Node) -> bool:
+    return node.op == "If" and not node.domain
+
+
+def branches_of(node: Node) -> list[Graph]:
+    return [node.attrs["then_branch"], node.attrs["else_branch"]]
 
 
 def inline(branch: Graph, build: Builder) -> list[Value]:

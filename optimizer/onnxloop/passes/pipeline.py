@@ -11,6 +11,7 @@ from onnxloop.journal import Entry, Journal, Settings
 from onnxloop.passes.accumulators import stack_accumulators
 from onnxloop.passes.batch_inputs import batch_inputs
 from onnxloop.passes.batch_outputs import batch_outputs
+from onnxloop.passes.branches import simplify_branches, unswitch
 from onnxloop.passes.carries import simplify_carries
 from onnxloop.passes.common import share_common
 from onnxloop.passes.counters import count_steps
@@ -52,10 +53,12 @@ PASSES = (
     Pass("common", Stage.CLEAN, share_common, "Share common subexpressions and equal constants."),
     Pass("carries", Stage.CLEAN, each_loop(simplify_carries), "Remove constant and duplicate carries."),
     Pass("dead-code", Stage.CLEAN, remove_dead, "Remove nodes, carries and outputs that nothing reads."),
+    Pass("branches", Stage.STRUCTURE, each_node(simplify_branches), "Merge Ifs and lift what their branches share."),
     Pass("speculate", Stage.STRUCTURE, each_node(speculate), "Replace a cheap, safe If by Where."),
     Pass("counters", Stage.STRUCTURE, each_loop(count_steps), "Turn counters and conditions into a trip count."),
     Pass("widen", Stage.STRUCTURE, each_loop(widen_carries), "Broadcast states before the first step."),
     Pass("hoist", Stage.STRUCTURE, each_loop(hoist_invariants), "Move invariant work before the loop."),
+    Pass("unswitch", Stage.STRUCTURE, each_loop(unswitch), "Move an invariant If out of the loop."),
     Pass("sequences", Stage.STRUCTURE, each_node(flatten_sequences), "Stack what is appended to a sequence."),
     Pass("accumulators", Stage.STRUCTURE, each_loop(stack_accumulators), "Stack what is concatenated or scattered."),
     Pass("slices", Stage.STRUCTURE, each_loop(slice_inputs), "Slice inputs that are indexed by the step."),

@@ -8,7 +8,7 @@ from onnxloop.graph.scalar import BOOL, FLOAT32, FLOAT64, INT32, INT64
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.elements import shapes_are_proven
 from onnxloop.ops.table import can_fail, is_pure
-from onnxloop.passes.known_branch import inline
+from onnxloop.passes.known_branch import branches_of, inline, is_if
 from onnxloop.passes.rewriting import Context, size_of
 
 _MOST_NODES = 8  # an If costs ONNX Runtime about as much as this many small operators
@@ -17,9 +17,9 @@ _SELECTABLE = (BOOL, FLOAT32, FLOAT64, INT32, INT64)
 
 
 def speculate(node: Node, build: Builder, context: Context) -> None:
-    if node.op != "If" or node.domain:
+    if not is_if(node):
         return
-    branches = [node.attrs["then_branch"], node.attrs["else_branch"]]
+    branches = branches_of(node)
     inner = [inner for branch in branches for inner in branch.live_nodes()]
     pairs = list(zip(*(branch.outputs for branch in branches), strict=True))
     if len(inner) > _MOST_NODES or not all(_cheap(inner_node) for inner_node in inner):
