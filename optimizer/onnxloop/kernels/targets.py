@@ -1,0 +1,50 @@
+"""The platforms that kernels are built for, and the instruction sets of each."""
+
+import platform
+import sys
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Variant:
+    """An instruction set. The glue tests the CPU for every feature that `flags` turns on."""
+
+    name: str
+    lanes: int  # of float32 in a vector register
+    registers: int
+    flags: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    suffix: str
+    variants: tuple[Variant, ...]  # widest first
+    triple: str  # as zig spells it, with the oldest system that the library loads on
+    link_flags: tuple[str, ...] = ()
+
+
+AVX2 = Variant("avx2", 8, 16, ("-mavx2", "-mfma", "-mf16c", "-mbmi", "-mbmi2"))
+AVX512 = Variant(
+    "avx512", 16, 32, (*AVX2.flags, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mprefer-vector-width=512")
+)
+NEON = Variant("neon", 4, 32, ())
+
+# -Bsymbolic keeps a library's glue on its own kernels when another library's tables are visible too.
+_ELF = ("-Wl,-Bsymbolic", "-Wl,--build-id=none")
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("linux-x86_64", ".so", (AVX512, AVX2), "x86_64-linux-gnu.2.17", _ELF),
+        Target("linux-arm64", ".so", (NEON,), "aarch64-linux-gnu.2.17", _ELF),
+        Target("macos-arm64", ".dylib", (NEON,), "aarch64-macos.11.0"),
+        Target("windows-x86_64", ".dll", (AVX512, AVX2), "x86_64-windows-gnu"),
+    )
+}
+
+
+def host_target() -> Target | None:
+    system = {"darwin": "macos", "win32": "windows"}.get(sys.platform, sys.platform)
+    machine = platform.machine().lower()
+    return TARGETS.get(f"{system}-{ {'amd64': 'x86_64', 'aarch64': 'arm64'}.get(machine, machine) }")

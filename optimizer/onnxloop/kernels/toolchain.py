@@ -1,0 +1,151 @@
+"""From generated C to a shared library, through a cache."""
+
+import hashlib
+import os
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+import platformdirs
+
+from onnxloop.errors import OnnxloopError, one_line
+from onnxloop.kernels.targets import Target, Variant, host_target
+
+NATIVE = Path(__file__).parent / "native"
+FLAGS = (
+    *("-std=gnu11", "-O2", "-ffp-contract=off", "-fwrapv", "-fno-math-errno", "-fno-stack-protector"),
+    *("-fPIC", "-fvisibility=hidden", "-Wno-psabi", "-Werror=implicit-function-declaration"),
+)
+
+
+@dataclass(frozen=True)
+class Compiler:
+    command: tuple[str, ...]
+    version: str
+
+    def run(self, arguments: Sequence[str], folder: Path) -> None:
+        """Paths in `arguments` should be relative to `folder`, so that none gets into the output."""
+        _execute([*self.command, *arguments], folder)
+
+
+def zig_compiler(triple: str) -> Compiler:
+    spec = find_spec("ziglang")
+    if spec is None or spec.origin is None:
+        raise OnnxloopError("there is no C compiler: install ziglang, or set CC")
+    zig = str(Path(spec.origin).with_name("zig"))
+    return Compiler((zig, "cc", "-target", triple, "-mcpu=baseline", "-g0", "-s"), _output_of(zig, "version"))
+
+
+def system_compiler(command_line: str) -> Compiler:
+    try:
+        command = shlex.split(command_line, posix=os.name == "posix")
+    except ValueError as error:
+        raise OnnxloopError(f"CC is not a command line: {error}") from None
+    version = _output_of(*command, "--version")
+    # gcc has no pragma for ROLLED to forbid vectorizing with.
+    return Compiler((*command, *(() if "clang" in version else ("-fno-tree-loop-vectorize",))), version)
+
+
+def compiler_for(target: Target) -> Compiler:
+    """CC builds for this machine, so other targets always take zig."""
+    chosen = os.environ.get("CC", "").strip()
+    return system_compiler(chosen) if chosen and target == host_target() else zig_compiler(target.triple)
+
+
+def native_files() -> dict[str, str]:
+    """The fixed sources that generated code is built with, by file name."""
+    return {path.name: path.read_text(encoding="utf-8") for path in sorted(NATIVE.glob("*.[ch]"))}
+
+
+def build_library(sources: Mapping[Variant, str], target: Target) -> bytes:
+    """A custom-op library from the source of each variant, for some or all of the target's variants."""
+    compiler, native = compiler_for(target), native_files()
+    variants = sorted(sources, key=target.variants.index)
+    files = native | {f"{variant.name}.c": sources[variant] for variant in variants}
+    units = {variant.name: variant.flags for variant in variants}
+    glue_flags = tuple(f"-DWITH_{variant.name}" for variant in variants)
+    setting = (compiler.command[1:], compiler.version, FLAGS, target)
+
+    def build(folder: Path) -> bytes:
+        def compile_unit(name: str, flags: Sequence[str]) -> bytes:
+            compiler.run([*FLAGS, *flags, "-c", f"{name}.c", "-o", f"{name}.o"], folder)
+            return (folder / f"{name}.o").read_bytes()
+
+        for name, text in files.items():
+            (folder / name).write_bytes(text.encode())
+        with ThreadPoolExecutor() as pool:
+            compiled = pool.map(compile_unit, units, units.values())
+            glue = _cached((setting, native, glue_flags), ".o", lambda: compile_unit("glue", glue_flags))
+            list(compiled)
+        (folder / "glue.o").write_bytes(glue)
+        library, objects = f"kernels{target.suffix}", [f"{name}.o" for name in ("glue", *units)]
+        compiler.run(["-shared", "-O2", *target.link_flags, *objects, "-lm", "-o", library], folder)
+        return (folder / library).read_bytes()
+
+    def build_in_scratch() -> bytes:
+        try:
+            with tempfile.TemporaryDirectory(prefix="onnxloop-") as folder:
+                return build(Path(folder))
+        except OSError as error:
+            raise OnnxloopError(f"cannot build the kernels: {one_line(error)}") from None
+
+    return _cached((setting, files), target.suffix, build_in_scratch)
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("ONNXLOOP_CACHE") or platformdirs.user_cache_dir("onnxloop"))
+
+
+def _cached(key: object, suffix: str, make: Callable[[], bytes]) -> bytes:
+    """An entry ends in its own digest, so one that a crash or a full disk damaged is made again."""
+    path = cache_folder() / f"{hashlib.sha256(repr(key).encode()).hexdigest()}{suffix}"
+    with suppress(OSError):
+        entry = path.read_bytes()
+        if _sealed(content := entry[: -hashlib.sha256().digest_size]) == entry:
+            return content
+    content = make()
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as staging:
+            (staged := Path(staging, path.name)).write_bytes(_sealed(content))
+            staged.replace(path)
+    return content
+
+
+def _sealed(content: bytes) -> bytes:
+    return content + hashlib.sha256(content).digest()
+
+
+@cache
+def _output_of(*command: str) -> str:
+    return _execute(command, None)
+
+
+def _execute(command: Sequence[str], folder: Path | None) -> str:
+    environment = os.environ | (_zig_caches(folder) if folder else {})
+    try:
+        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise OnnxloopError(f"cannot run the C compiler {command[0]}: {error.strerror}") from None
+    if done.returncode:
+        lines = done.stderr.splitlines()
+        cause = next((line for line in lines if "error" in line), done.stderr) or f"exit status {done.returncode}"
+        raise OnnxloopError(f"the C compiler {Path(command[0]).name} failed: {one_line(cause)}")
+    return done.stdout
+
+
+def _zig_caches(folder: Path) -> dict[str, str]:
+    """zig keeps every object in its local cache, which we discard, and its runtime libraries in its global one."""
+    local = str(folder / "zig-cache")
+    lasting = Path(os.environ.get("ZIG_GLOBAL_CACHE_DIR") or platformdirs.user_cache_dir("zig", appauthor=False))
+    with suppress(OSError):
+        lasting.mkdir(parents=True, exist_ok=True)
+    writable = lasting.is_dir() and os.access(lasting, os.W_OK)
+    return {"ZIG_LOCAL_CACHE_DIR": local, "ZIG_GLOBAL_CACHE_DIR": str(lasting.absolute()) if writable else local}
