@@ -388,7 +388,7 @@ class Pad(OnFirstInput):
         return True
 
     def batches(self, node: Node, batched: Sequence[bool]) -> bool:
-        return super().batches(node, batched) and node.attrs.get("mode", "constant") == "constant"
+        return super().batches(node, batched) and node.attrs.get("mode") != "wrap"  # which fails on no rows
 
     def shapes(self, node: Node) -> Sequence[PartialShape]:
         margins = self.margins(node)

@@ -95,6 +95,20 @@ class Range(Operator):
         return [lambda at: index(start + step * at[0], node.output.dtype)]
 
 
+@register("Resize")
+class Resize(Operator):
+    def shapes(self, node: Node) -> Sequence[PartialShape]:
+        if "axes" in node.attrs or node.attrs.get("keep_aspect_ratio_policy", "stretch") != "stretch":
+            raise UnknownError("it resizes chosen axes")
+        shape, scales = node.inputs[0].shape, node.input(2).array
+        crops = node.attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+        if scales is not None and scales.size == len(shape) and not crops:
+            return [[size if scale == 1 else None for size, scale in zip(shape, scales, strict=True)]]
+        if (sizes := node.input(3).content) is None or sizes.size != len(shape):
+            raise UnknownError("the sizes are only known at run time")
+        return [[size.data if size is not None and size.op == "index" else None for size in sizes.flat]]
+
+
 @register("EyeLike")
 class EyeLike(Measure):
     def dtypes(self, node: Node) -> Sequence[Any]:

@@ -8,28 +8,31 @@ from collections.abc import Callable
 
 from onnxloop.graph.ir import Node, Value
 from onnxloop.graph.loop import Carry, Loop
-from onnxloop.graph.symbolic import Dim, Shape, Symbol, at_most, slope, substitute, within
+from onnxloop.graph.symbolic import Shape, Symbol, at_most, slope, substitute, within
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.elements import KnownElements, has_plain_facts
 from onnxloop.ops.indexing import Scatter
 from onnxloop.ops.table import UnknownError, replaced
+from onnxloop.passes.read_back import Writes, replace_reads
 from onnxloop.passes.rewriting import Context, after
 from onnxloop.passes.sequences import can_concatenate, concatenated
 
 _INDEX_DEPTH = 16  # how many nodes exporters may spend on building the indices
+_READ_BACK = "the body reads what it has accumulated"
 Assemble = Callable[[Value, Builder], Value]  # from the stacked rows to the carry's final value
 
 
 def stack_accumulators(loop: Loop, build: Builder, context: Context) -> None:
     found = []
-    for carry in loop.carries:
+    for current in [carry.current for carry in loop.carries]:
+        carry = next(carry for carry in loop.carries if carry.current is current)  # as the rewrites so far left it
         node = carry.next.made_by("Concat", "ScatterND", "ScatterElements")
         if not node or node.graph is not loop.body or carry.current not in node.inputs:
             continue
         try:
-            if len(carry.current.users) > 1 or len(carry.next.users) > 1 or loop.body.outputs.count(carry.next) > 1:
-                raise UnknownError("the body reads what it has accumulated")
-            row, assemble = (_grown if node.op == "Concat" else _filled)(loop, carry, node)
+            if carry.current in loop.body.outputs or loop.body.outputs.count(carry.next) > 1:
+                raise UnknownError(_READ_BACK)
+            row, assemble = _grown(loop, carry, node) if node.op == "Concat" else _filled(loop, carry, node, build)
         except UnknownError as reason:
             context.declined(node, str(reason))
             continue
@@ -43,7 +46,13 @@ def stack_accumulators(loop: Loop, build: Builder, context: Context) -> None:
         context.done(loop, "stacked what was accumulated in a tensor")
 
 
+def _is_read(carry: Carry) -> bool:
+    return len(carry.current.users) > 1 or len(carry.next.users) > 1
+
+
 def _grown(loop: Loop, carry: Carry, node: Node) -> tuple[Value, Assemble]:
+    if _is_read(carry):
+        raise UnknownError(_READ_BACK)
     added, axis = [value for value in node.inputs if value is not carry.current], node.attrs["axis"]
     shape = loop.body.outer_shape(added[0]) if len(added) == 1 and len(node.inputs) == 2 else None
     if not shape or not can_concatenate(shape, axis, loop.graph.opset):
@@ -62,11 +71,8 @@ def _grown(loop: Loop, carry: Carry, node: Node) -> tuple[Value, Assemble]:
     return added[0], assemble
 
 
-def written_row(loop: Loop, node: Node) -> tuple[int, Dim, int]:
-    """The axis of which a scatter writes one whole row a step, the first step's row, and the direction.
-
-    Raises UnknownError if it does anything else.
-    """
+def written_row(loop: Loop, node: Node) -> Writes:
+    """Where a scatter writes one whole row a step. Raises UnknownError if it does anything else."""
     data, _, updates = node.inputs
     if not has_plain_facts(node) or node.attrs.get("reduction", "none") != "none" or loop.body.varies(*data.shape):
         raise UnknownError("the scatter is not a plain write into a tensor of fixed shape")
@@ -81,14 +87,16 @@ def written_row(loop: Loop, node: Node) -> tuple[int, Dim, int]:
         ]
         whole = spans == [pair for pair in zip(at, updates.shape, strict=True) if pair != (0, 1)]
         if whole and direction in (1, -1) and Builder(loop.graph).sees(start):
-            return axis, start, 1 if direction == 1 else -1
+            return Writes(axis, start, 1 if direction == 1 else -1)
     raise UnknownError("the scatter does not write one whole new row a step")
 
 
-def _filled(loop: Loop, carry: Carry, node: Node) -> tuple[Value, Assemble]:
+def _filled(loop: Loop, carry: Carry, node: Node, outside: Builder) -> tuple[Value, Assemble]:
     if node.inputs[0] is not carry.current or carry.current in node.inputs[1:]:
-        raise UnknownError("the body reads what it has accumulated")
-    axis, start, direction = written_row(loop, node)
+        raise UnknownError(_READ_BACK)
+    axis, start, direction = writes = written_row(loop, node)
+    if _is_read(carry) and not replace_reads(loop, carry, writes, node.inputs[2], outside):
+        raise UnknownError(_READ_BACK)
     size = carry.current.shape[axis]
     proven = within(start + direction * loop.step_symbol.dim, size) and at_most(start, size)
 

@@ -17,6 +17,7 @@ from onnxloop.ops.table import is_pure
 from onnxloop.passes.common import signature
 from onnxloop.passes.known_branch import branches_of, inline, is_if
 from onnxloop.passes.rewriting import Context, sweep
+from onnxloop.passes.scalars import scalar_results
 
 _MOST_NODES = 4000  # in all copies of a loop together: each condition doubles their number
 
@@ -28,7 +29,7 @@ def simplify_branches(node: Node, build: Builder, context: Context) -> None:
         node.set_inputs(negation.inputs)
         node.attrs["else_branch"], node.attrs["then_branch"] = branches_of(node)
         context.done(node, "swapped the branches of a negated If")
-    for rule in (_decide_by_enclosing, _lift_first_nodes, _merge_with_earlier, _lift_results):
+    for rule in (_decide_by_enclosing, scalar_results, _lift_first_nodes, _merge_with_earlier, _lift_results):
         if not node.removed:
             rule(node, build, context)
 

@@ -55,7 +55,7 @@ def _increment(loop: Loop, carry: Carry) -> int | None:
     return gain if gain == 1 else None
 
 
-def _conjuncts(condition: Value) -> list[Value]:
+def conjuncts(condition: Value) -> list[Value]:
     found, pending = [], [condition]
     while pending:
         value = pending.pop()
@@ -80,8 +80,8 @@ def _all(build: Builder, conditions: list[Value]) -> Value:
 
 def _tighten_limit(loop: Loop, build: Builder) -> bool:
     limit, step = loop.limit.item, loop.step_symbol
-    entry, remaining = _conjuncts(loop.condition), []
-    tests = _conjuncts(loop.proceed)
+    entry, remaining = conjuncts(loop.condition), []
+    tests = conjuncts(loop.proceed)
     for test in tests:
         margin = _margin(test)
         rate = None if margin is None else slope(margin, step)

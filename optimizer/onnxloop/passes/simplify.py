@@ -10,7 +10,7 @@ from onnxloop.graph.ir import Graph, Node, Value, constant
 from onnxloop.graph.loop import Loop
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.layout import Reshaping, differ_by_ones, permutation, reshape_request, windows
-from onnxloop.ops.table import OPERATORS, is_pure, operator_of, succeeds
+from onnxloop.ops.table import OPERATORS, axis_of, is_pure, operator_of, succeeds
 from onnxloop.passes.rewriting import Context
 
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": True, "Or": False}
@@ -87,6 +87,9 @@ def _sign_of_zero_matters(start: Value) -> bool:
 
 def _shortened(node: Node, build: Builder) -> Value | None:
     inner, shape = node.inputs[0].producer, node.output.shape
+    if node.op == "Gather" and shape is not None and node.inputs[1].ints in ([0], [-1]):
+        whole = node.inputs[0].shape
+        return build.reshape(node.inputs[0], shape) if whole and whole[axis_of(node, 0)] == 1 else None
     if inner is None or inner.bodies or shape is None or not inner.inputs or inner.inputs[0].shape is None:
         return None
     x = inner.inputs[0]

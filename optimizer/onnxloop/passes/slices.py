@@ -21,7 +21,7 @@ def slice_inputs(loop: Loop, build: Builder, context: Context) -> None:
             or x.shape is None
         ):
             continue
-        if not (found := _one_row(node)) or not (progression := by_step(loop, found[1])):
+        if not (found := one_row(node)) or not (progression := by_step(loop, found[1])):
             continue
         if not loop.counted:
             context.declined(node, "the loop may stop early")
@@ -38,7 +38,7 @@ def by_step(loop: Loop, position: Dim) -> tuple[Dim, int] | None:
     return (start, stride) if isinstance(stride, int) and stride and Builder(loop.graph).sees(start) else None
 
 
-def _one_row(node: Node) -> tuple[int, Dim] | None:
+def one_row(node: Node) -> tuple[int, Dim] | None:
     """The axis and the position of the single row that the node takes."""
     x: Value = node.inputs[0]
     if node.op == "Gather":
