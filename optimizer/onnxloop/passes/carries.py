@@ -46,10 +46,10 @@ def _decide_flags(loop: Loop, context: Context) -> None:
     """A flag whose change ends the loop has the same value at the start of every step."""
     at_first, later = _implied(loop.condition), _implied(loop.proceed)
     for initial, current, following, _ in loop.carries:
-        if current.users and current.shape == () and following in later:
-            if at_first.get(initial, initial.item) == later[following]:
-                current.replace_with(constant(later[following], bool))
-                context.done(loop, "decided flags that the condition implies")
+        flag = later.get(following)
+        if flag is not None and current.users and current.shape == () and at_first.get(initial, initial.item) == flag:
+            current.replace_with(constant(flag, bool))
+            context.done(loop, "decided flags that the condition implies")
 
 
 def _restart_unread(loop: Loop, build: Builder, context: Context) -> None:

@@ -9,6 +9,7 @@ from onnxloop.graph.order import sort_nodes
 from onnxloop.graph.scalar import BOOL
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.infer import infer_graph, record
+from onnxloop.passes.pitfalls import avoid_pitfalls
 from onnxloop.passes.rewriting import settle
 
 
@@ -25,6 +26,7 @@ def lower_loops(graph: Graph) -> None:
         later, loop.graph.nodes = loop.graph.nodes[position + 1 :], loop.graph.nodes[:position]
         (_as_scan if loop.slices else _as_loop)(loop, build)
         loop.graph.nodes += later
+    avoid_pitfalls(graph)
 
 
 def _fits_scan(loop: Loop) -> bool:

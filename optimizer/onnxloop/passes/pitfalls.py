@@ -1,0 +1,36 @@
+"""Keeps the result clear of patterns that ONNX Runtime's own optimizer gets wrong.
+
+Gather(x, Range(a, b, -1))       it becomes a Slice, which reads a negative bound as counted from the end
+Reshape(x, Concat(0, size, 3))   the size becomes -1, which fails when x is empty
+"""
+
+from onnxloop.graph.ir import Graph, Node, Value, constant
+from onnxloop.graph.symbolic import at_most
+
+
+def avoid_pitfalls(graph: Graph) -> None:
+    """Runs on a lowered graph, so it keeps the facts as they are."""
+    pending, graph.nodes = graph.live_nodes(), []
+    for node in pending:
+        if not node.domain and (_becomes_wrong_slice(node) or _loses_a_size(node)):
+            node.set_input(1, _disguised(node.inputs[1], graph))
+        graph.append(node)
+        for body in node.bodies:
+            avoid_pitfalls(body)
+
+
+def _becomes_wrong_slice(node: Node) -> bool:
+    if node.op != "Gather" or not (positions := node.inputs[1].made_by("Range")):
+        return False
+    return any(bound.item is None or not at_most(0, bound.item) for bound in positions.inputs)
+
+
+def _loses_a_size(node: Node) -> bool:
+    if node.op != "Reshape" or node.attrs.get("allowzero") or not (request := node.input(1).made_by("Concat")):
+        return False
+    return any(part.array is not None and not part.array.all() for part in request.inputs)
+
+
+def _disguised(vector: Value, graph: Graph) -> Value:
+    """The same vector, from a node that the optimizer neither removes nor sees through."""
+    return graph.append(Node("Reshape", [vector, constant([-1])], [Value(vector.name)])).output
