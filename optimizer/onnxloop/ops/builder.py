@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ from onnxloop.graph.scalar import INT64
 from onnxloop.graph.symbolic import Atom, Call, Dim, Shape, Symbol, at_most, maximum, symbols, terms_of, within
 from onnxloop.ops.infer import infer
 from onnxloop.ops.layout import differ_by_ones, reshape_request
+
+Branch = Callable[["Builder"], Sequence[Value]]
 
 
 class Builder:
@@ -41,6 +43,16 @@ class Builder:
 
     def branch(self, condition: Value, if_true: Graph, if_false: Graph) -> list[Value]:
         return self.node("If", [condition], len(if_true.outputs), then_branch=if_true, else_branch=if_false)
+
+    def choose(self, condition: Value, if_true: Branch, if_false: Branch) -> list[Value]:
+        """An If whose branches two functions build."""
+        branches = {name: Graph(self.opset, name=name) for name in ("then_branch", "else_branch")}
+        node = Node("If", [condition], attrs=dict(branches))
+        node.graph = self.graph
+        for branch, fill in zip(node.bodies, (if_true, if_false), strict=True):
+            branch.set_outputs(fill(Builder(branch)))
+        node.set_outputs(Value("chosen") for _ in node.bodies[0].outputs)
+        return self.add(node).outputs
 
     def cast(self, x: Value, dtype: Any) -> Value:
         if x.dtype is not None and x.dtype == dtype:

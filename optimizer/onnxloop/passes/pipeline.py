@@ -13,18 +13,31 @@ from onnxloop.passes.batch_inputs import batch_inputs
 from onnxloop.passes.batch_outputs import batch_outputs
 from onnxloop.passes.branches import simplify_branches, unswitch
 from onnxloop.passes.carries import simplify_carries
+from onnxloop.passes.cells import recognize_cells
 from onnxloop.passes.common import share_common
+from onnxloop.passes.contractions import contract
 from onnxloop.passes.counters import count_steps
 from onnxloop.passes.dead_code import remove_dead
 from onnxloop.passes.fold import fold
+from onnxloop.passes.gates import merge_gates
 from onnxloop.passes.hoist import hoist_invariants
 from onnxloop.passes.known_branch import take_known_branch
+from onnxloop.passes.known_carries import slice_known_carries
+from onnxloop.passes.linear_scans import scan_linear
+from onnxloop.passes.log_sums import expand_log_sums
+from onnxloop.passes.merge_loops import merge_loops
+from onnxloop.passes.nests import flatten_nest
 from onnxloop.passes.prepare import OLDEST_OPSET, finish, prepare
+from onnxloop.passes.reroll import reroll
+from onnxloop.passes.reshapes import cancel_reshapes
 from onnxloop.passes.rewriting import Context, GraphPass, each_loop, each_node
+from onnxloop.passes.rows import join_rows
 from onnxloop.passes.sequences import flatten_sequences
 from onnxloop.passes.simplify import simplify
 from onnxloop.passes.slices import slice_inputs
 from onnxloop.passes.speculate import speculate
+from onnxloop.passes.unroll import unroll
+from onnxloop.passes.weights import fold_into_product, merge_products, split_product
 from onnxloop.passes.widen import widen_carries
 
 MOST_ROUNDS = 24  # per stage; real models settle in a handful
@@ -36,6 +49,9 @@ class Stage(IntEnum):
     CLEAN = 0
     STRUCTURE = 1
     MOTION = 2
+    RECURRENCES = 3
+    STEPS = 4
+    UNROLL = 5
 
 
 @dataclass(frozen=True)
@@ -53,6 +69,9 @@ PASSES = (
     Pass("common", Stage.CLEAN, share_common, "Share common subexpressions and equal constants."),
     Pass("carries", Stage.CLEAN, each_loop(simplify_carries), "Remove constant and duplicate carries."),
     Pass("dead-code", Stage.CLEAN, remove_dead, "Remove nodes, carries and outputs that nothing reads."),
+    Pass("reroll", Stage.STRUCTURE, reroll, "Turn unrolled steps into a loop."),
+    Pass("rows", Stage.STRUCTURE, each_node(join_rows), "Take adjacent rows of a tensor at once."),
+    Pass("nests", Stage.STRUCTURE, each_loop(flatten_nest), "Make one loop of a partly unrolled one."),
     Pass("branches", Stage.STRUCTURE, each_node(simplify_branches), "Merge Ifs and lift what their branches share."),
     Pass("speculate", Stage.STRUCTURE, each_node(speculate), "Replace a cheap, safe If by Where."),
     Pass("counters", Stage.STRUCTURE, each_loop(count_steps), "Turn counters and conditions into a trip count."),
@@ -64,6 +83,18 @@ PASSES = (
     Pass("slices", Stage.STRUCTURE, each_loop(slice_inputs), "Slice inputs that are indexed by the step."),
     Pass("batch-inputs", Stage.MOTION, each_loop(batch_inputs), "Do work on the inputs for all steps at once."),
     Pass("batch-outputs", Stage.MOTION, each_loop(batch_outputs), "Do work on the outputs for all steps at once."),
+    Pass("known-carries", Stage.MOTION, each_loop(slice_known_carries), "Remove carries that only delay an input."),
+    Pass("split-products", Stage.MOTION, each_node(split_product), "Split a product over a concatenation."),
+    Pass("cells", Stage.RECURRENCES, each_loop(recognize_cells), "Replace a cell by LSTM, GRU or RNN."),
+    Pass("linear-scans", Stage.RECURRENCES, each_loop(scan_linear), "Use CumSum, or scan in blocks."),
+    Pass("merge-products", Stage.STEPS, each_node(merge_products), "Merge products that share an operand."),
+    Pass("gates", Stage.STEPS, each_node(merge_gates), "Apply one operator across adjacent gates."),
+    Pass("fold-products", Stage.STEPS, each_node(fold_into_product), "Fold biases and scales into products."),
+    Pass("contractions", Stage.STEPS, each_node(contract), "Turn multiply-and-sum and short Convs into MatMul."),
+    Pass("log-sums", Stage.STEPS, each_loop(expand_log_sums), "Spell out ReduceLogSumExp in vectorized operators."),
+    Pass("reshapes", Stage.STEPS, each_loop(cancel_reshapes), "Cancel reshapes around elementwise operators."),
+    Pass("merge-loops", Stage.STEPS, merge_loops, "Merge independent loops with equal trip counts."),
+    Pass("unroll", Stage.UNROLL, each_loop(unroll), "Unroll loops of one step, or all on request."),
 )
 
 

@@ -1,0 +1,172 @@
+"""A recurrence that is an LSTM, a GRU or an RNN becomes that operator, before the loop.
+
+loop(slice x @ W) { h = Tanh(row + h @ R); stack h }   ->   RNN(x, W, R, h0)
+
+What else the body does stays there and reads the operator's output, so stacked layers leave one after another.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxloop.graph.ir import ABSENT, Value, constant
+from onnxloop.graph.loop import Carry, Loop
+from onnxloop.graph.scalar import FLOAT32, INT32, INT64
+from onnxloop.graph.symbolic import Dim, Shape, at_most, product
+from onnxloop.ops.builder import Builder
+from onnxloop.ops.layout import can_reshape
+from onnxloop.ops.table import UnknownError, is_pure
+from onnxloop.passes.affine import Operand, is_float, uniform
+from onnxloop.passes.cell_matching import Cell, match_cell
+from onnxloop.passes.known_carries import solve
+from onnxloop.passes.masks import Mask, masked_update, reads_only_under
+from onnxloop.passes.rewriting import Context
+
+
+def recognize_cells(loop: Loop, build: Builder, context: Context) -> None:
+    for hidden in loop.carries:
+        state = hidden.current
+        if not loop.keeps_shape(hidden) or not is_float(state) or not state.shape:
+            continue
+        if not isinstance(state.shape[-1], int) or not state.shape[-1]:
+            continue
+        mask, new = masked_update(loop, hidden)
+        try:
+            if (cell := match_cell(loop, hidden, mask, new)) is None:
+                continue
+            twins = [carry for carry in loop.carries if mask and _is_twin(loop, carry, hidden)]
+            _require_operator(loop, cell, mask, context)
+            _require_private(loop, cell, twins, mask, new)
+        except UnknownError as reason:
+            context.declined(new.producer or loop, str(reason))
+            continue
+        rows, *memory = _Layer(loop, cell, mask).guarded(build)
+        for carry, final in zip(cell.states[1:], memory, strict=True):
+            carry.final.replace_with(final)
+        for carry in [hidden, *twins]:
+            new.replace_with(solve(loop, carry, rows, build))
+        context.done(loop, f"replaced a cell by the {cell.op} operator")
+        return
+
+
+def _is_twin(loop: Loop, carry: Carry, hidden: Carry) -> bool:
+    """Keras carries a masked layer's last output beside its state, and the two always agree."""
+    if carry == hidden or not loop.keeps_shape(carry) or carry.current.shape != hidden.current.shape:
+        return False
+    same_start = carry.initial is hidden.initial or uniform(carry.initial) == uniform(hidden.initial) == 0
+    return same_start and masked_update(loop, carry) == masked_update(loop, hidden)
+
+
+def _inputs(cell: Cell) -> list[Operand]:
+    return [operand for operand in cell.gates[0].products if operand.path is not None]
+
+
+def _require_operator(loop: Loop, cell: Cell, mask: Mask | None, context: Context) -> None:
+    state = cell.states[0].current
+    if not loop.counted or not is_pure(loop):
+        raise UnknownError("the loop may stop early or has side effects")
+    if state.dtype != FLOAT32:
+        raise UnknownError(f"ONNX Runtime has no {cell.op} for {state.dtype}")
+    if mask and context.settings.for_kernels:
+        raise UnknownError("a kernel applies the mask itself")
+    leading, flat = (loop.trips, *state.shape[:-1]), (loop.trips, product(state.shape[:-1]))
+    shapes = [(path[-1].output if path else value).shape[:-1] for value, path in _inputs(cell)]
+    if not shapes or any(shape != leading for shape in shapes):
+        raise UnknownError("it has no input, or one that is broadcast over the batch")
+    if not all(can_reshape((*a, 2), (*b, 2), loop.graph.opset) for a, b in ((leading, flat), (flat, leading))):
+        raise UnknownError("the opset cannot reshape an empty tensor")
+
+
+def _require_private(loop: Loop, cell: Cell, twins: list[Carry], mask: Mask | None, new: Value) -> None:
+    """The operator gives the hidden state at each step and nothing more."""
+    solved = [cell.states[0], *twins]
+    known = {value for carry in solved for value in (carry.current, carry.next)}
+    pending = [carry.next for carry in loop.carries if carry not in solved + cell.states]
+    pending += [stack.element for stack in loop.stacks]
+    hidden = {new, *(carry.current for carry in cell.states[1:])}
+    while pending:
+        if (value := pending.pop()) in known:
+            continue
+        if value in hidden:
+            raise UnknownError("the loop also reads the cell state or an unmasked state at each step")
+        known.add(value)
+        if (node := value.producer) and node.graph is loop.body:
+            masks_it = mask and reads_only_under(loop, node, new, mask)
+            pending += [x for x in node.reads() if not (masks_it and x is new)]
+
+
+@dataclass
+class _Layer:
+    """Builds the hidden state after each step, then the last cell state."""
+
+    loop: Loop
+    cell: Cell
+    mask: Mask | None
+
+    @property
+    def shape(self) -> Shape:
+        return self.cell.states[0].current.shape
+
+    @property
+    def batch(self) -> Dim:
+        return product(self.shape[:-1])
+
+    def guarded(self, build: Builder) -> list[Value]:
+        """On an empty input ONNX Runtime's operators forget the initial state or abort."""
+        count = self.loop.trips * self.batch
+        if at_most(1, count):
+            return self._run(build)
+        hidden, *memory = (carry.initial for carry in self.cell.states)
+        runs = build.op("Greater", build.size(count), constant(0))
+        return build.choose(runs, self._run, lambda inside: [inside.repeat(hidden, self.loop.trips), *memory])
+
+    def _run(self, build: Builder) -> list[Value]:
+        steps, width = self.loop.trips, self.shape[-1]
+        parts = []
+        for value, path in _inputs(self.cell):
+            for node in path or ():
+                (value,) = build.like(node, [value, *node.inputs[1:]])
+            parts.append(value)
+        x = build.concat(parts, -1)
+        x = build.reshape(x, (steps, self.batch, x.shape[-1]))
+        starts = [build.unsqueeze(build.reshape(c.initial, (self.batch, width)), [0]) for c in self.cell.states]
+        if self.mask:
+            rows, *memory = self._packed(build, x, starts, self.mask)
+        else:
+            rows, *memory = self._operator(build, x, starts, ABSENT)
+        return [build.reshape(rows, (steps, *self.shape)), *(build.reshape(last, self.shape) for last in memory)]
+
+    def _packed(self, build: Builder, x: Value, starts: list[Value], mask: Mask) -> list[Value]:
+        """Move each sequence's active steps to its front, which makes any mask trailing padding, and back again."""
+        steps, one = self.loop.trips, constant(1)
+        flags = build.reshape(mask.flags, (steps, self.batch, 1))
+        flags = flags if mask.sense else build.op("Not", flags)
+        taken = build.op("CumSum", build.cast(flags, INT64), constant(0))
+        behind = build.op("Add", taken, build.padded(build.range(steps - 1, -1, steps), 3))
+        place = build.op("Where", flags, build.op("Sub", taken, one), behind)
+        entries = build.expand(build.padded(build.range(0, 1, self.batch), 2), (steps, self.batch, 1))
+        lengths = build.op("Gather", taken, constant([-1]))
+        idle = build.op("Less", lengths, one)  # the operator would forget such a sequence's initial state
+        lengths = build.cast(build.squeeze(build.op("Where", idle, one, lengths), [0, 2]), INT32)
+        packed = build.op("ScatterND", x, build.concat([place, entries], 2), x)
+        rows, *memory = self._operator(build, packed, starts, lengths)
+        rows = build.op("GatherND", build.concat([starts[0], rows], 0), build.concat([taken, entries], 2))
+        return [rows, *(build.op("Where", idle, starts[1], last) for last in memory)]
+
+    def _operator(self, build: Builder, x: Value, starts: list[Value], lengths: Value) -> list[Value]:
+        cell, width = self.cell, len(self.cell.gates[0].bias)
+
+        def weights(operands: list[Operand]) -> Value:
+            blocks = [[form.products[operand].T for operand in operands] for form in cell.gates]
+            return constant(np.block(blocks)[None], FLOAT32)
+
+        biases = [form.bias for form in cell.gates] + [np.zeros(width)] * len(cell.gates)
+        attrs: dict = {"hidden_size": width, "activations": cell.activations}
+        if cell.bias_under_reset is not None:
+            biases[-1], attrs["linear_before_reset"] = cell.bias_under_reset, 1
+        inputs = [x, weights(_inputs(cell)), weights([Operand(cell.states[0].current)])]
+        inputs += [constant([np.concatenate(biases)], FLOAT32), lengths, *starts]
+        if np.any(cell.peepholes):
+            inputs.append(constant([np.concatenate(cell.peepholes)], FLOAT32))
+        rows, _, *memory = build.node(cell.op, inputs, 1 + len(starts), **attrs)
+        return [build.squeeze(rows, [1]), *memory]
