@@ -142,7 +142,7 @@ class Constant(Value, gs.Constant):
 
     @cached_property
     def digest(self) -> bytes:
-        return hashlib.sha256(np.ascontiguousarray(self.array).view(np.uint8)).digest()
+        return hashlib.sha256(np.ascontiguousarray(self.array).view(np.uint8).data).digest()
 
     @cached_property
     def size(self) -> int:

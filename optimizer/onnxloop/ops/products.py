@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from onnxloop.graph.ir import Node, Value, constant
+from onnxloop.graph.ir import ABSENT, Node, Value, constant
 from onnxloop.graph.scalar import Expr, reduce
 from onnxloop.graph.scalar import constant as number
 from onnxloop.graph.symbolic import Dim, Shape, at_most, broadcast, ceildiv, floordiv, maximum, product
@@ -22,6 +22,7 @@ from onnxloop.ops.table import (
     register,
     require_equal,
     stretched,
+    succeeds,
 )
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 _MISMATCH = "the inner sizes of a product differ"
 _MOST_TAPS = 32
+_MOST_FRAMES = 8
 
 
 class Product(Operator):
@@ -221,9 +223,29 @@ class Conv(Operator):
         return not any(batched[1:]) and (static or node.graph.opset >= 14)  # see Builder.reshape
 
     def batch(self, node: Node, build: Builder, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
+        if self._takes_few_frames(node):
+            return [self._framed(node, build, *inputs)]
         steps, rows, *rest = inputs[0].shape
         (result,) = build.like(node, [build.reshape(inputs[0], (steps * rows, *rest)), *inputs[1:]])
         return [build.reshape(result, (steps, *node.output.shape))]
+
+    def _takes_few_frames(self, node: Node) -> bool:
+        """Whether it is a filter bank over a short signal. Runtimes would multiply for one signal at a time."""
+        x, weights = node.inputs[:2]
+        if x.rank != 3 or not succeeds(self._geometry, node) or node.attrs.get("group", 1) != 1:
+            return False
+        ((_, stride, _, *padding),), sizes = self._geometry(node), (*weights.shape, *node.output.shape[2:])
+        fixed = all(isinstance(size, int) and size for size in sizes) and x.shape[1] == weights.shape[1]
+        return fixed and stride > 1 and not any(padding) and node.output.shape[2] <= _MOST_FRAMES
+
+    def _framed(self, node: Node, build: Builder, x: Value, weights: Value, bias: Value = ABSENT) -> Value:
+        ((taps, stride, dilation, _, _),) = self._geometry(node)
+        (filters, count), width = node.output.shape[1:], product(weights.shape[1:])
+        starts = range(0, count * stride, stride)
+        frames = [build.slice(x, 3, start, start + (taps - 1) * dilation + 1, dilation) for start in starts]
+        rows = build.reshape(build.concat(frames, 2), (*x.shape[:2], count, width))
+        result = build.op("MatMul", rows, build.transpose(build.reshape(weights, (filters, width)), [1, 0]))
+        return build.move_axis(build.op("Add", result, bias) if bias else result, 3, 2)
 
     def formula(self, node: Node, tensors: Tensors) -> Sequence[Reader]:
         x, weights = node.inputs[:2]

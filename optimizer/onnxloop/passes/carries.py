@@ -8,11 +8,13 @@ from onnxloop.graph.ir import TENSOR, Value, constant, is_plain
 from onnxloop.graph.loop import Carry, Loop
 from onnxloop.ops.builder import Builder
 from onnxloop.passes.counters import conjuncts
+from onnxloop.passes.packed_states import unpack_states
 from onnxloop.passes.rewriting import Context
 from onnxloop.passes.scalars import scalar_carries
 
 
 def simplify_carries(loop: Loop, build: Builder, context: Context) -> None:
+    recorded = len(context.entries)
     scalar_carries(loop, build, context)
     _decide_flags(loop, context)
     _restart_unread(loop, build, context)
@@ -28,6 +30,8 @@ def simplify_carries(loop: Loop, build: Builder, context: Context) -> None:
             context.done(loop, "merged carries that always agree")
         else:
             position += 1
+    if len(context.entries) == recorded:  # else the facts are out of date
+        unpack_states(loop, build, context)
 
 
 def _replace(loop: Loop, carry: Carry, other: Carry) -> None:
@@ -63,6 +67,8 @@ def _restart_unread(loop: Loop, build: Builder, context: Context) -> None:
             initial = twin.initial
         elif shape is not None and shape != carry.initial.shape and is_plain(carry.next.dtype) and build.sees(*shape):
             initial = build.full(shape, 0, carry.next.dtype)
+            if initial.shape != shape:
+                continue
         else:
             continue
         carries[position] = carry._replace(initial=initial)

@@ -52,7 +52,7 @@ def _increment(loop: Loop, carry: Carry) -> int | None:
     infer_graph(loop.body)
     gain = None if carry.next.item is None else carry.next.item - size
     infer(loop)
-    return gain if gain == 1 else None
+    return 1 if gain == 1 else None
 
 
 def conjuncts(condition: Value) -> list[Value]:

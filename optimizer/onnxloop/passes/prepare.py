@@ -16,10 +16,11 @@ OLDEST_OPSET = 11  # the first with Range, sequences and negative axes, which th
 
 def prepare(proto: onnx.ModelProto, context: Context) -> Model | None:
     """None if the model's opset is too old and cannot be raised."""
-    proto = _inline_loop_functions(proto)
-    if standard_opset(proto) < OLDEST_OPSET and (proto := _raise_opset(proto)) is None:
+    inlined = _inline_loop_functions(proto)
+    recent = inlined if standard_opset(inlined) >= OLDEST_OPSET else _raise_opset(inlined)
+    if recent is None:
         return None
-    model = load(proto)
+    model = load(recent)
     declare_inputs(model.graph)
     name_loops(model.graph)
     raise_loops(model.graph, context)
@@ -63,13 +64,10 @@ def _raise_opset(proto: onnx.ModelProto) -> onnx.ModelProto | None:
         return None
     raised = onnx.ModelProto()  # the converter drops metadata, so take only what it has to change
     raised.CopyFrom(proto)
-    for message, source, fields in [
-        (raised, converted, ["opset_import"]),
-        (raised.graph, converted.graph, ["node", "initializer"]),
-    ]:
-        for name in fields:
-            message.ClearField(name)
-            getattr(message, name).extend(getattr(source, name))
+    del raised.opset_import[:], raised.graph.node[:], raised.graph.initializer[:]
+    raised.opset_import.extend(converted.opset_import)
+    raised.graph.node.extend(converted.graph.node)
+    raised.graph.initializer.extend(converted.graph.initializer)
     raised.ir_version = max(proto.ir_version, 4)
     if proto.ir_version < 4:  # weights were listed as inputs, which would now make them overridable
         weights = {tensor.name for tensor in proto.graph.initializer}

@@ -101,7 +101,7 @@ def _from_scan(node: Node, build: Builder) -> Loop:
     axes = [axis % x.rank for axis, x in zip(node.attrs.get("scan_input_axes", [0] * count), scanned, strict=True)]
     steps = scanned[0].shape[axes[0]]
     sources = [
-        build.rows(x, axis, *((steps - 1, -1) if backwards else (0, 1)), steps)
+        build.rows(x, axis, steps - 1, -1, steps) if backwards else build.rows(x, axis, 0, 1, steps)
         for x, axis, backwards in zip(scanned, axes, node.attrs.get("scan_input_directions", [0] * count), strict=True)
     ]
     loop, inputs, returned, results = _take_over(node, build.size(steps))

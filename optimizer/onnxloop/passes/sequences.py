@@ -146,7 +146,13 @@ def _obstacle(loop: Loop, carry: Carry) -> str | None:
     if shape is not None and not others:
         fits = len(added) == 1 or can_concatenate((len(added), *shape), 0, loop.graph.opset)
         return None if fits else "the opset cannot reshape an empty tensor"
-    only_stacked = all(isinstance(user, Node) and user.attrs.get("new_axis") for user in carry.final.users)
-    if only_stacked and not earlier and len(added) == 1 and added[0].shape is not None:
+    readers = [node for node in carry.final.outputs if node.graph is loop.graph and node.attrs.get("new_axis")]
+    if (
+        readers
+        and len(readers) == len(carry.final.users)
+        and not earlier
+        and len(added) == 1
+        and added[0].shape is not None
+    ):
         return None  # stacking fails in the original too unless all shapes agree
     return "the elements may differ in shape"
