@@ -6,6 +6,7 @@ which is how shape values propagate and how layout operators turn into index ari
 
 from __future__ import annotations
 
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -132,7 +133,8 @@ def constant(number: Any, dtype: np.dtype) -> Expr:
 
 
 def as_dim(expr: Expr) -> Dim:
-    return expr.data if expr.op == "index" else Lookup(cast(expr, INT64)).dim
+    expr = cast(expr, INT64)
+    return expr.data if expr.op == "index" else Lookup(expr).dim
 
 
 def load(buffer: Any, position: Shape) -> Expr:
@@ -309,3 +311,21 @@ def substitute(root: Expr, values: Mapping[Symbol, Dim]) -> Expr:
         return done[expr]
 
     return visit(root)
+
+
+def rewriter(rule: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
+    """A function that applies `rule` to every subexpression, those inside positions included, innermost first."""
+
+    def atom(part: Atom) -> Dim:
+        if isinstance(part, symbolic.Call):
+            return part.applied(symbolic.replace_atoms(argument, atom) for argument in part.arguments)
+        return as_dim(visit(part.expr)) if isinstance(part, Lookup) else part.dim
+
+    @functools.cache
+    def visit(expr: Expr) -> Expr:
+        if not lookups(expr):
+            return rule(rebuild(expr, tuple(map(visit, expr.args))))
+        dims = tuple(symbolic.replace_atoms(dim, atom) for dim in expr.dims)
+        return rule(load(expr.data[0], dims) if expr.op == "load" else index(dims[0], expr.dtype))
+
+    return visit

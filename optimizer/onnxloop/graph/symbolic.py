@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -80,8 +80,11 @@ class Call(Atom):
         return pick(lows), pick(highs)
 
     def substitute(self, values: Mapping[Symbol, Dim]) -> Dim:
+        return self.applied(substitute(argument, values) for argument in self.arguments)
+
+    def applied(self, arguments: Iterable[Dim]) -> Dim:
         function: Any = {"floordiv": floordiv, "min": minimum, "max": maximum, "broadcast": broadcast}[self.function]
-        return function(*(substitute(argument, values) for argument in self.arguments))
+        return function(*arguments)
 
     def __repr__(self) -> str:
         return f"{self.function}({', '.join(map(str, self.arguments))})"
@@ -178,7 +181,11 @@ def product(dims: Iterable[Dim]) -> Dim:
 def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
     if isinstance(dim, int) or dim.symbols.isdisjoint(values):
         return dim
-    terms = (product(atom.substitute(values) for atom in atoms) * c for atoms, c in dim.terms.items())
+    return replace_atoms(dim, lambda atom: atom.substitute(values))
+
+
+def replace_atoms(dim: Dim, replacement: Callable[[Atom], Dim]) -> Dim:
+    terms = (product(map(replacement, atoms)) * c for atoms, c in terms_of(dim).items())
     return _collect(term for part in terms for term in terms_of(part).items())
 
 

@@ -1,0 +1,101 @@
+"""From a model to the same model with kernels, and the library that holds them."""
+
+from dataclasses import dataclass, field, replace
+
+import onnx
+
+from onnxloop.errors import OnnxloopError
+from onnxloop.graph.load import Model
+from onnxloop.graph.loop import Loop
+from onnxloop.graph.save import save
+from onnxloop.journal import Entry, Journal, Settings
+from onnxloop.kernels import cells
+from onnxloop.kernels.cpu.source import cpu_source
+from onnxloop.kernels.fuse import fuse
+from onnxloop.kernels.groups import find_groups, is_size
+from onnxloop.kernels.ir import Program
+from onnxloop.kernels.lower import lower
+from onnxloop.kernels.outline import Region, mark, outline, results_of
+from onnxloop.kernels.targets import TARGETS, host_target
+from onnxloop.kernels.toolchain import build_library, native_files
+from onnxloop.ops.infer import infer_graph
+from onnxloop.ops.table import UnknownError
+from onnxloop.passes.lower_loops import lower_loops
+from onnxloop.passes.pipeline import rewritten, worth_writing
+from onnxloop.passes.prepare import KERNEL_DOMAIN
+from onnxloop.passes.rewriting import Context
+
+REWRITE = "kernels"
+_FUNCTIONS_SINCE = 8  # IR version
+
+
+@dataclass(frozen=True)
+class Compiled:
+    model: onnx.ModelProto
+    library: bytes | None
+    suffix: str
+    sources: dict[str, str] = field(default_factory=dict)
+    runs_here: bool = True
+
+
+def compile_model(proto: onnx.ModelProto, settings: Settings, journal: Journal, target: str | None = None) -> Compiled:
+    platform = TARGETS[target] if target else host_target()
+    if platform is None:
+        raise OnnxloopError(f"kernels cannot be built for this machine; name a --target: {', '.join(TARGETS)}")
+    model, programs = extract_kernels(proto, settings, journal)
+    if not programs:
+        return Compiled(model, None, platform.suffix)
+    sources = {variant: cpu_source(programs, variant) for variant in platform.variants}
+    texts = {f"kernels_{variant.name}.c": text for variant, text in sources.items()} | native_files()
+    return Compiled(model, build_library(sources, platform), platform.suffix, texts, platform == host_target())
+
+
+def extract_kernels(
+    proto: onnx.ModelProto, settings: Settings, journal: Journal
+) -> tuple[onnx.ModelProto, dict[str, Program]]:
+    """The optimized model with a call in place of each group, and the program behind each name that it calls."""
+    model = rewritten(proto, replace(settings, for_kernels=REWRITE not in settings.skip), journal)
+    if model is None:
+        return proto, {}
+    regions = [] if REWRITE in settings.skip else _regions(model, settings, journal)
+    if not worth_writing(proto, journal):
+        return proto, {}
+    foreign = {node for node in model.graph.walk() if not all(map(is_size, filter(None, node.outputs)))}
+    lower_loops(model.graph)
+    functions, programs = {}, {}
+    for region in regions:
+        function, program = outline(region, foreign)
+        functions[function.name], programs[function.name] = function, program
+    result = save(model)
+    if programs:
+        result.functions.extend(functions.values())
+        if all(entry.domain != KERNEL_DOMAIN for entry in result.opset_import):
+            result.opset_import.add(domain=KERNEL_DOMAIN, version=1)
+        if result.ir_version >= 4:  # before that, a later version would make the weights overridable
+            result.ir_version = max(result.ir_version, _FUNCTIONS_SINCE)
+    return result, programs
+
+
+def _regions(model: Model, settings: Settings, journal: Journal) -> list[Region]:
+    context, regions = Context(REWRITE, settings), []
+    journal.add(failure := Entry(REWRITE, True, "", "", "failed"))  # stays if this raises, for the check to find
+    infer_graph(model.graph)
+    for group in reversed(find_groups(model.graph, context)):  # later groups may ask earlier ones for sizes
+        results = results_of(group)
+        try:
+            program, inputs = lower(group, results)
+        except UnknownError as error:
+            context.declined(group[0], str(error))
+            continue
+        regions.append(mark(group, fuse(program), inputs, results))
+        parts = [part for node in group for part in (node, *(inner for body in node.bodies for inner in body.walk()))]
+        for loop in [part for part in parts if isinstance(part, Loop) or cells.is_cell(part)]:
+            context.done(
+                loop, "compiled into one kernel" if isinstance(loop, Loop) else f"compiled {loop} into a kernel"
+            )
+        if not any(isinstance(part, Loop) or cells.is_cell(part) for part in parts):
+            context.done(group[0], f"fused {len(group)} operators into one kernel")
+    del journal.entries[failure]
+    for entry in context.entries:
+        journal.add(entry)
+    return regions[::-1]

@@ -1,0 +1,120 @@
+"""Which axes a CPU cuts: rows for threads, then steps so that what is hoisted stays in cache, then channels."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from onnxloop.graph.symbolic import Dim, Symbol, at_most, estimate, product
+from onnxloop.kernels.cost import weight_bytes, weights_in, work
+from onnxloop.kernels.ir import Block, Nest, Statement, Steps, Tile, accesses, buffer_of, extent, position_of, walk
+from onnxloop.kernels.tiling import Cut, alone, state_axes, tile
+
+ROWS = 4  # that share each weight while it is in a register
+_LARGE_WEIGHTS = 2**20  # bytes; beyond the second-level cache, more rows should share each pass
+_STEP_BYTES = 2**17  # of hoisted results in one block of steps
+_ROUND_STEPS = 24  # a multiple of every register tile's height
+_PIECE = 8192  # elements, for work outside loops
+_CHANNELS = 128
+
+
+def block_for_cpu(body: Block, lanes: int) -> Block:
+    return _spread_products(tile(body, partial(_cuts, lanes)), lanes, in_steps=False)
+
+
+def _cuts(lanes: int, block: Block, around: tuple[Tile, ...]) -> Iterator[Cut]:
+    loops = [statement for statement in block if isinstance(statement, Steps)]
+    in_time = any(not piece.parallel for piece in around)
+    offers = [cut for steps in loops for cut in _row_cuts(steps, lanes) if not in_time]
+    offers += [cut for steps in loops for cut in _step_cuts(steps, block) if not in_time]
+    offers += [cut for steps in loops for cut in _channel_cuts(steps) if in_time or len(around) < 2]
+    nests = [statement for statement in block if isinstance(statement, Nest) and not in_time]
+    offers += [cut for nest in sorted(nests, key=lambda nest: -estimate(work([nest]))) for cut in _nest_cuts(nest)]
+    return (cut for cut in offers if not _fits(cut))
+
+
+def _fits(cut: Cut) -> bool:
+    return at_most(cut.unit.stop.data if isinstance(cut.unit, Steps) else extent(cut.axis), cut.length)
+
+
+def _is_piece(size: Dim) -> bool:
+    return not isinstance(size, int) and at_most(size, _PIECE)
+
+
+def _row_cuts(steps: Steps, lanes: int) -> Iterator[Cut]:
+    weights = sum(weight_bytes(nest) for nest in walk([steps]) if isinstance(nest, Nest))
+    for nest, axis, _ in state_axes(steps):
+        row = estimate(product(extent(other) for other in nest.axes if other is not axis))
+        if _is_piece(extent(axis)) or (isinstance(extent(axis), int) and (row < 32 or axis is nest.axes[-1])):
+            continue
+        if weights > 4096:
+            length = 1 if _selects_weights(steps, axis, nest) else ROWS * (1 + (weights > _LARGE_WEIGHTS))
+        else:
+            length = lanes if row < 4 else ROWS if row <= 64 else 1
+        yield Cut(steps, nest, axis, length)
+
+
+def _selects_weights(steps: Steps, axis: Symbol, nest: Nest) -> bool:
+    """Whether the axis is like a direction or a head, with weights of its own."""
+    products = (inner for inner in walk([steps]) if isinstance(inner, Nest))
+    loads = (load for inner in products for reduction in inner.reductions for load in weights_in(reduction))
+    return isinstance(extent(axis), int) and any(
+        extent(axis) in (s.limit for s in position_of(load)[0].symbols)  # type: ignore[union-attr]
+        for load in loads
+        if len(position_of(load)) > 2 and not isinstance(position_of(load)[0], int)
+    )
+
+
+def _step_cuts(steps: Steps, block: Block) -> Iterator[Cut]:
+    if steps.count or steps.loads:
+        return
+    rows = {buffer_of(a): position_of(a) for a in accesses([steps]) if buffer_of(a).is_scratch}
+    each = sum(
+        estimate(product(size for size, i in zip(buffer.shape, at, strict=True) if i != steps.counter.dim)) * 4
+        for buffer, at in rows.items()
+        if steps.counter.dim in at
+    )
+    if each:
+        yield Cut(steps, steps, steps.counter, _ROUND_STEPS * min(max(_STEP_BYTES // (each * _ROUND_STEPS), 1), 8))
+
+
+def _channel_cuts(steps: Steps) -> Iterator[Cut]:
+    for nest, axis, _ in state_axes(steps):
+        size, row = extent(axis), nest.trips // max(estimate(extent(axis)), 1)
+        length = _CHANNELS if row >= 4 else 4 * _CHANNELS
+        if isinstance(size, int) and size % length == 0:
+            yield Cut(steps, nest, axis, length)
+
+
+def _nest_cuts(nest: Nest) -> Iterator[Cut]:
+    if estimate(work([nest])) < _PIECE and all(at_most(extent(axis), _PIECE) for axis in nest.axes):
+        return
+    shared = [weights_in(reduction) for reduction in nest.reductions]
+    for position, axis in enumerate(nest.axes[: max(len(nest.axes) - 1, 1)]):
+        if _is_piece(extent(axis)) or axis in (nest.serial or ()):
+            continue
+        inner = estimate(work([nest])) // max(nest.trips, 1) // 8 if nest.reductions else 1
+        inner = max(inner, 1) * estimate(product(map(extent, nest.axes[position + 1 :])))
+        length = 1 << max(_PIECE // max(inner, 1), 1).bit_length() - 1
+        if any(loads and all(axis not in load.symbols for load in loads) for loads in shared):
+            length = max(length, 2 * _ROUND_STEPS)
+        elif any(shared):
+            continue
+        elif axis is nest.axes[-1]:
+            length = max(length, 64)
+        if not isinstance(extent(axis), int) or at_most(2 * length, extent(axis)):
+            yield Cut(nest, nest, axis, length)
+
+
+def _spread_products(block: Block, lanes: int, in_steps: bool) -> Block:
+    """A step whose weights no cache holds is shared among the threads, by columns."""
+
+    def spread(statement: Statement) -> Statement:
+        if not isinstance(statement, Nest):
+            inside = in_steps or isinstance(statement, Steps)
+            return statement.with_blocks(lambda body: _spread_products(body, lanes, inside))
+        if in_steps and statement.axes and statement.serial is None and weight_bytes(statement) > 2 * _LARGE_WEIGHTS:
+            size = extent(statement.axes[-1])
+            lengths = [n * lanes for n in (8, 6, 4, 2, 1) if isinstance(size, int) and size % (n * lanes) == 0]
+            return alone(statement, statement.axes[-1], lengths[0]) if lengths else statement
+        return statement
+
+    return tuple(map(spread, block))

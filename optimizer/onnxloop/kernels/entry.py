@@ -1,0 +1,119 @@
+"""The part of a kernel that runs on the host for every device: sizes, operands, memory and errors."""
+
+from collections.abc import Iterable, Sequence
+from itertools import takewhile
+
+import onnx
+
+from onnxloop.graph.symbolic import Symbol, estimate, product, symbols
+from onnxloop.kernels.ir import CAPACITY, Block, Buffer, Check, Program, Role, Steps, buffers_in
+from onnxloop.kernels.render import Renderer, c_type
+
+ALIGNMENT = 64
+
+
+def packed_offsets(program: Program) -> tuple[dict[Buffer, int], int]:
+    offsets, end = {}, 0
+    for buffer in buffers_in(program.setup):
+        if buffer.role is Role.PACKED:
+            offsets[buffer], end = end, end + -(-estimate(buffer.bytes) // ALIGNMENT) * ALIGNMENT
+    return offsets, end
+
+
+def describe(name: str, program: Program, on_host: Iterable[int] = ()) -> str:
+    """The `Kernel` record, for the entry points `name_setup` and `name_run`."""
+
+    def operands(buffers: Sequence[Buffer], hosted: set[int]) -> str:
+        types = [onnx.helper.np_dtype_to_tensor_dtype(buffer.dtype) for buffer in buffers]
+        items = [f"{{{types[i]}, {len(buffer.shape)}, {int(i in hosted)}}}" for i, buffer in enumerate(buffers)]
+        return f"(const Operand[]){{{', '.join(items)}}}" if items else "NULL"
+
+    return (
+        f'static const Kernel {name} = {{\n    "{name}", {len(program.inputs)}, {len(program.outputs)},\n'
+        f"    {operands(program.inputs, set(on_host))},\n    {operands(program.outputs, set())},\n"
+        f"    {packed_offsets(program)[1]}, {name}_setup, {name}_run,\n}};\n"
+    )
+
+
+def table(variant: str, names: Iterable[str]) -> str:
+    return f"const Kernel *const kernels_{variant}[] = {{{''.join(f'&{name}, ' for name in names)}NULL}};\n"
+
+
+class Host(Renderer):
+    """A function that has `call`, and returns NULL or a message."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.line("const char *error = NULL;")
+        self.line("char *memory = NULL;")
+        self.late: dict[Buffer, int] = {}  # outputs whose size a loop has yet to find
+
+    def function(self, signature: str) -> str:
+        self.lines += ["done:", "    if (memory) call->release(call, memory);", "    return error;"]
+        return super().function(signature)
+
+    def fail_if(self, condition: str, message: str) -> None:
+        self.line(f'if ({condition}) FAIL("{message}");')
+
+    def bind_constants(self, program: Program, writable: bool) -> None:
+        for position, buffer in enumerate(program.inputs):
+            self.line(f"{self.pointer(buffer, False)} = call->inputs[{position}];")
+        for buffer, offset in packed_offsets(program)[0].items():
+            self.line(f"{self.pointer(buffer, writable)} = (void *)((char *)call->constants + {offset});")
+
+    def check_shapes(self, program: Program, only: Role | None = None) -> None:
+        for position, buffer in enumerate(program.inputs):
+            wrong = [
+                f"call->shapes[{position}][{axis}] != {self.dim(size)}"
+                for axis, size in enumerate(buffer.shape)
+                if only in (None, buffer.role)
+                and symbols(size) <= program.sizes.keys()
+                and (position, axis) not in program.sizes.values()
+            ]
+            if wrong:
+                self.fail_if(" || ".join(wrong), f"the shape of input {position} does not fit the other inputs")
+
+    def enter(self, program: Program) -> Block:
+        """Everything up to the first statement that touches memory; returns the statements from there on."""
+        self.bind_constants(program, writable=False)
+        self.known[CAPACITY] = self.define("i64", "call->capacity", "capacity")
+        for symbol, (position, axis) in program.sizes.items():
+            source = (
+                f"{self.known[program.inputs[position]]}[0]" if axis is None else f"call->shapes[{position}][{axis}]"
+            )
+            self.known[symbol] = self.define("i64", source, "n")
+        self.check_shapes(program)
+        checks = tuple(takewhile(lambda statement: isinstance(statement, Check) and not statement.loads, program.body))
+        for check in checks:
+            Renderer.check(self, check)  # type: ignore[arg-type]
+        self.late = {buffer: position for position, buffer in enumerate(program.outputs)}
+        self.allocate_outputs()
+        return program.body[len(checks) :]
+
+    def allocate_outputs(self) -> None:
+        for buffer, position in list(self.late.items()):
+            if all(symbol in self.known for symbol in symbols(*buffer.shape)):
+                shape = f"(const i64[]){{{', '.join(map(self.dim, buffer.shape)) or 0}}}"
+                self.line(
+                    f"{self.pointer(buffer, True)} = call->output(call, {position}, {shape}, {len(buffer.shape)});"
+                )
+                self.fail_if(f"!{self.known[buffer]}", "an output could not be allocated")
+                del self.late[buffer]
+
+    def steps(self, steps: Steps) -> None:
+        super().steps(steps)
+        self.allocate_outputs()
+
+    def acquire(self, buffers: Sequence[Buffer], copies: dict[Buffer, Symbol] | None = None) -> None:
+        """One block of working memory for all of `buffers`."""
+        if not buffers:
+            return
+        self.line("i64 bytes = 0;")
+        offsets = []
+        for buffer in buffers:  # in floating point, where a product of sizes cannot wrap around
+            fixed = product(size for size in buffer.shape if isinstance(size, int)) * buffer.dtype.itemsize
+            sizes = [f"(f64)max_i64({self.dim(size)}, 0)" for size in buffer.shape if not isinstance(size, int)]
+            offsets.append(self.define("i64", f"reserve(&bytes, {' * '.join([str(fixed), *sizes])})", "offset"))
+        self.fail_if("bytes >= TOO_LARGE || !(memory = call->acquire(call, bytes))", "out of memory")
+        for buffer, offset in zip(buffers, offsets, strict=True):
+            self.line(f"{self.pointer(buffer, True)} = ({c_type(buffer.dtype)} *)(memory + {offset});")

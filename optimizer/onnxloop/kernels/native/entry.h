@@ -1,0 +1,23 @@
+// What the host side of a generated kernel uses.
+#pragma once
+#include "kernel.h"
+
+#define INLINED static inline __attribute__((always_inline))
+#define SEPARATE static __attribute__((noinline))
+#define FAIL(message) do { error = message; goto done; } while (0)
+#define TOO_LARGE ((int64_t)1 << 48)
+
+// The offset of `bytes` more in a block. The gap keeps equal buffers from meeting in the same cache sets.
+static inline int64_t reserve(int64_t *total, double bytes) {
+    const int64_t offset = *total;
+    *total += bytes < TOO_LARGE ? ((int64_t)bytes + 63) / 64 * 64 + 192 : TOO_LARGE;
+    return offset;
+}
+
+static inline void report(const char **slot, const char *error) {
+    if (error) __atomic_store_n(slot, error, __ATOMIC_RELAXED);
+}
+
+#define INFINITE __builtin_inff()
+#define NOT_A_NUMBER __builtin_nanf("")
+static inline int64_t broadcast_i64(int64_t a, int64_t b) { return a == 1 ? b : a; }

@@ -1,0 +1,133 @@
+"""Replaces a group by one node of our domain, defined by a model-local function of the same operators.
+
+While loops are still in the loop view, a marker notes the group's inputs and results. Once they are ONNX again,
+whatever lies between the two is copied into the function.
+"""
+
+import hashlib
+from collections.abc import Container
+from dataclasses import dataclass
+
+import onnx
+
+from onnxloop.graph.ir import ABSENT, CONTENT_LIMIT, Constant, Graph, Node, Value
+from onnxloop.graph.loop import INTERNAL_DOMAIN
+from onnxloop.graph.order import sort_nodes
+from onnxloop.graph.save import Writer
+from onnxloop.graph.symbolic import Dim, Symbol, substitute, symbols
+from onnxloop.kernels.ir import Buffer, Program, Role
+from onnxloop.passes.prepare import KERNEL_DOMAIN
+
+
+@dataclass
+class Region:
+    program: Program
+    marker: Node
+    members: set[Node]
+
+
+def results_of(group: list[Node]) -> list[Value]:
+    inside = {part for node in group for part in [node, *(inner for body in node.bodies for inner in body.walk())]}
+    inside |= {body for node in list(inside) for body in node.bodies}  # type: ignore[misc]
+    return [value for node in group for value in node.outputs if value and not inside.issuperset(value.users)]
+
+
+def mark(group: list[Node], program: Program, inputs: list[Value], results: list[Value]) -> Region:
+    marker = Node("Marker", [*inputs, *results], [Value()], domain=INTERNAL_DOMAIN)
+    return Region(program, group[0].graph.append(marker), set(group))
+
+
+def outline(region: Region, foreign: Container[Node]) -> tuple[onnx.FunctionProto, Program]:
+    """`foreign` nodes that are not members stay outside; the others compute sizes, or came with lowering a loop."""
+    graph, known = region.marker.graph, len(region.program.inputs)
+    given, results = region.marker.inputs[:known], region.marker.inputs[known:]
+    region.marker.remove()
+    function = Graph(graph.opset)
+    copies: dict[Value, Value] = {value: _like(value) for value in given}
+    inputs, needed, pending = list(given), set(), list(results)
+    while pending:
+        value = pending.pop()
+        node = value.producer
+        if value in copies or node in needed or (isinstance(value, Constant) and value.size <= CONTENT_LIMIT):
+            continue
+        if (
+            node
+            and node.graph is graph
+            and node.domain != KERNEL_DOMAIN
+            and (node in region.members or node not in foreign)
+        ):
+            needed.add(node)
+            pending += node.reads()
+        else:
+            inputs.append(value)
+            copies[value] = _like(value)
+    function.set_inputs(copies[value] for value in inputs)
+    nodes = [node for node in graph.live_nodes() if node in needed]
+    _copy(nodes, function, copies)
+    function.set_outputs(copies[value] for value in results)
+    extra = tuple(Buffer("unread", value.dtype, value.shape, Role.INPUT) for value in inputs[known:])
+    program = Program(region.program.inputs + extra, region.program.outputs, region.program.sizes, region.program.body)
+    proto = _function(function, _signature(program, inputs))
+    call = Node(proto.name, inputs, map(_like, results), name=proto.name, domain=KERNEL_DOMAIN)
+    graph.append(call)
+    for old, new in zip(results, call.outputs, strict=True):
+        old.replace_with(new, keep=[inner for node in nodes for inner in _within(node)])
+    for node in reversed(nodes):
+        if not any(value.users for value in node.outputs):
+            node.remove()
+    sort_nodes(graph)
+    return proto, program
+
+
+def _within(node: Node) -> list[Node]:
+    parts = [node, *(inner for body in node.bodies for inner in body.walk())]
+    return [*parts, *(body for part in parts for body in part.bodies)]  # type: ignore[list-item]
+
+
+def _like(value: Value) -> Value:
+    twin = Value(value.name, value.declared)
+    twin.dtype, twin.shape, twin.type, twin.inferred = value.dtype, value.shape, value.type, True
+    return twin
+
+
+def _copy(nodes: list[Node], into: Graph, copies: dict[Value, Value]) -> None:
+    def seen(value: Value) -> Value:
+        small = isinstance(value, Constant) and value.size <= CONTENT_LIMIT
+        return value if small or value is ABSENT else copies[value]
+
+    def made(value: Value) -> Value:
+        copies[value] = _like(value) if value else ABSENT
+        return copies[value]
+
+    def body(graph: Graph) -> Graph:
+        twin = Graph(graph.opset, map(made, graph.inputs))
+        _copy(graph.live_nodes(), twin, copies)
+        twin.set_outputs(map(seen, graph.outputs))
+        return twin
+
+    for node in nodes:
+        attrs = {name: body(item) if isinstance(item, Graph) else item for name, item in node.attrs.items()}
+        into.append(Node(node.op, map(seen, node.inputs), map(made, node.outputs), attrs, domain=node.domain))
+
+
+def _signature(program: Program, inputs: list[Value]) -> str:
+    """What the kernel assumes of its inputs beyond what its function says."""
+    facts = [
+        (buffer, [*buffer.shape, *(value.dims or ())]) for buffer, value in zip(program.inputs, inputs, strict=True)
+    ]
+    dims: list[Dim] = [dim for _, known in facts for dim in known]
+    dims += [symbol.limit for symbol in program.sizes if symbol.limit is not None]
+    ordered = sorted(symbols(*dims) | program.sizes.keys(), key=lambda symbol: symbol.key)
+    names = {symbol: Symbol(f"n{position}").dim for position, symbol in enumerate(ordered)}
+    roles = [(str(buffer.dtype), buffer.role.name, len(buffer.shape)) for buffer, _ in facts]
+    return repr((roles, [substitute(dim, names) for dim in dims], [(names[s], at) for s, at in program.sizes.items()]))
+
+
+def _function(graph: Graph, signature: str) -> onnx.FunctionProto:
+    """Named by its content, so that a library built from anything else does not match."""
+    outputs = [onnx.ValueInfoProto(name=f"result{position}") for position in range(len(graph.outputs))]
+    Writer(graph, outputs, constant_nodes=True, anonymous=True).write(proto := onnx.GraphProto())
+    digest = hashlib.sha256(proto.SerializeToString(deterministic=True) + f"{graph.opset} {signature}".encode())
+    inputs, opsets = [info.name for info in proto.input], [onnx.helper.make_opsetid("", graph.opset)]
+    name = f"kernel_{digest.hexdigest()[:16]}"
+    return onnx.helper.make_function(KERNEL_DOMAIN, name, inputs, [info.name for info in outputs], proto.node, opsets)

@@ -1,0 +1,215 @@
+"""Cuts one axis of a run of statements into pieces, so that each piece passes through all of them in turn.
+
+    for b: A(b)                       for piece:
+    for t: for b: B(t, b)      ->         for b in piece: A(b)
+                                          for t: for b in piece: B(t, b)
+
+Buffers that only the run uses shrink to one piece. Which axes to cut, and how, is each device's choice.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from onnxloop.graph.scalar import Expr, index
+from onnxloop.graph.symbolic import Dim, Shape, Symbol, ceildiv, exact_quotient
+from onnxloop.kernels.ir import (
+    Block,
+    Buffer,
+    Check,
+    Nest,
+    Role,
+    Statement,
+    Steps,
+    Tile,
+    accesses,
+    buffer_of,
+    buffers_in,
+    depends,
+    extent,
+    position_of,
+    redirect,
+    walk,
+)
+from onnxloop.ops.table import replaced
+
+
+class Cut(NamedTuple):
+    """`axis` belongs to `unit`, which is `statement` or inside it. Cutting a Steps' counter gives pieces in order."""
+
+    statement: Statement
+    unit: Statement
+    axis: Symbol
+    length: int
+
+    @property
+    def parallel(self) -> bool:
+        return not isinstance(self.unit, Steps)
+
+
+class _Alignment(NamedTuple):
+    axes: dict[Statement, Symbol]  # of each statement that is cut
+    dims: dict[Buffer, int]  # of each buffer that is indexed by those axes
+    repeated: set[Buffer]  # written in full by every piece
+
+
+Chooser = Callable[[Block, tuple[Tile, ...]], Iterable[Cut]]
+
+
+def tile(
+    block: Block, choose: Chooser, outside: frozenset[Buffer] = frozenset(), around: tuple[Tile, ...] = ()
+) -> Block:
+    """Make the possible cuts among those that `choose` offers for a block and the tiles around it, at every depth."""
+    while changed := next(filter(None, (_try(block, cut, outside) for cut in choose(block, around))), None):
+        block = changed
+    users = Counter(buffer for statement in block for buffer in statement.buffers)
+    shared = outside | {buffer for buffer, count in users.items() if count > 1}
+
+    def inner(statement: Statement) -> Statement:
+        if isinstance(statement, Tile):
+            return statement.with_blocks(lambda body: tile(body, choose, shared, (*around, statement)))
+        return (
+            statement
+            if isinstance(statement, Steps)
+            else statement.with_blocks(lambda body: tile(body, choose, shared, around))
+        )
+
+    return tuple(map(inner, block))
+
+
+def alone(nest: Nest, axis: Symbol, length: int) -> Tile:
+    """One nest in parallel pieces."""
+    return _apply([nest], _Alignment({nest: axis}, {}, set()), Cut(nest, nest, axis, length), set())
+
+
+def state_axes(steps: Steps) -> Iterator[tuple[Nest, Symbol, Buffer]]:
+    """The axes of a loop's states, each with a nest that runs over it; the largest states first."""
+    stores = [(nest, target) for nest in steps.body if isinstance(nest, Nest) for target in nest.targets]
+    for nest, target in sorted(stores, key=lambda store: -store[0].trips):
+        if buffer_of(target).role is Role.STATE:
+            yield from ((nest, axis, buffer_of(target)) for axis in nest.axes if axis.dim in position_of(target))
+
+
+def _try(block: Block, cut: Cut, outside: frozenset[Buffer]) -> Block | None:
+    members = [cut.statement]
+    if (alignment := _align(members, cut)) is None:
+        return None
+    while grown := next(filter(None, (_grow(block, members, other, cut) for other in block)), None):
+        members, alignment = grown
+    before, after = _around(block, members) or ([], [])
+    shared = {*outside, *buffers_in([*before, *after])}
+    private = {buffer for buffer in buffers_in(members) if buffer.is_scratch and buffer not in shared}
+    if not alignment.repeated <= private or not (cut.parallel or private & alignment.dims.keys()):
+        return None
+    return (*before, _apply(members, alignment, cut, private), *after)
+
+
+def _grow(
+    block: Block, members: list[Statement], other: Statement, cut: Cut
+) -> tuple[list[Statement], _Alignment] | None:
+    if other in members or not any(_share(other, member) for member in members):
+        return None
+    grown = [statement for statement in block if statement in members or statement is other]
+    if _around(block, grown) is None or (alignment := _align(grown, cut)) is None:
+        return None
+    initializes = any(not other.writes.keys().isdisjoint(member.writes) for member in members)
+    return (grown, alignment) if initializes or any(s in alignment.axes for s in walk([other])) else None
+
+
+def _share(a: Statement, b: Statement) -> bool:
+    return not (a.writes.keys().isdisjoint(b.buffers) and b.writes.keys().isdisjoint(a.buffers))
+
+
+def _around(block: Block, members: Sequence[Statement]) -> tuple[list[Statement], list[Statement]] | None:
+    """The other statements, before and after `members`; None if one has to stay between them."""
+    before: list[Statement] = []
+    after: list[Statement] = []
+    passed: list[Statement] = []
+    for statement in block:
+        if statement not in members:
+            follows = len(passed) == len(members) or any(depends(statement, s) for s in (*passed, *after))
+            (after if follows else before).append(statement)
+        elif any(depends(statement, earlier) for earlier in after):
+            return None
+        else:
+            passed.append(statement)
+    return before, after
+
+
+def _align(members: Sequence[Statement], cut: Cut) -> _Alignment | None:
+    """Follow the axis through the buffers that the statements hand to each other."""
+    if any(isinstance(s, Tile) or (isinstance(s, Steps) and s.count) for s in walk(members)):
+        return None
+    written = {buffer for member in members for buffer in member.writes}
+    if cut.parallel:
+        touched = {unit: [*unit.stores, *unit.loads] for unit in walk(members)}
+        scattered = (s for s in touched if isinstance(s, Nest) and s.serial is not None)
+        tracked = written & {
+            *(b for member in members for b in member.reads),
+            *(b for s in scattered for b in s.writes),
+        }
+    else:
+        touched = {member: accesses([member]) for member in members}
+        tracked = {buffer for buffer in written if sum(buffer in member.buffers for member in members) > 1}
+    found, pending = _Alignment({cut.unit: cut.axis}, {}, set()), [cut.unit]
+    while pending:
+        unit = pending.pop()
+        for access in touched[unit]:
+            buffer, at = buffer_of(access), position_of(access)
+            if buffer not in tracked or buffer in found.dims or found.axes[unit].dim not in at:
+                continue
+            dim = found.dims[buffer] = at.index(found.axes[unit].dim)
+            for other, own in touched.items():
+                for i in (position_of(use)[dim] for use in own if buffer_of(use) is buffer):
+                    axis = next((axis for axis in _cuttable(other, cut) if axis.dim == i), None)
+                    if axis is None or found.axes.get(other, axis) is not axis:
+                        return None
+                    pending += [] if other in found.axes else [other]
+                    found.axes[other] = axis
+    for unit in touched:
+        if unit not in found.axes and cut.parallel:
+            found.repeated.update(map(buffer_of, unit.stores))
+        elif unit not in found.axes or any(b in tracked and b not in found.dims for b in map(buffer_of, unit.stores)):
+            return None
+    return found if cut.parallel or tracked <= found.dims.keys() else None
+
+
+def _cuttable(unit: Statement, cut: Cut) -> list[Symbol]:
+    if isinstance(unit, Steps):
+        whole = not cut.parallel and unit.stop is index(_total(cut))
+        return [unit.counter] if whole else []
+    return [axis for axis in unit.counters if extent(axis) == _total(cut)]
+
+
+def _total(cut: Cut) -> Dim:
+    return cut.unit.stop.data if isinstance(cut.unit, Steps) else extent(cut.axis)
+
+
+def _apply(members: Sequence[Statement], alignment: _Alignment, cut: Cut, private: set[Buffer]) -> Tile:
+    total = _total(cut)
+    piece = Symbol("piece", limit=ceildiv(total, cut.length))
+    rest = None if exact_quotient(total, cut.length) is not None else Symbol("rest", limit=cut.length + 1)
+    start, size = piece.dim * cut.length, rest.dim if rest else cut.length
+
+    def narrowed(statement: Statement) -> Statement:
+        statement, old = statement.with_blocks(lambda body: map(narrowed, body)), alignment.axes.get(statement)
+        if old is None:
+            return statement
+        new = Symbol(old.name, limit=size)
+        if isinstance(statement, Steps):
+            return replace(statement.substituted({old: start + new.dim}), counter=new, stop=index(size))
+        assert isinstance(statement, Nest | Check)
+        axes = tuple(new if axis is old else axis for axis in statement.axes if axis is not old or size != 1)
+        return replace(statement.substituted({old: start + (0 if size == 1 else new.dim)}), axes=axes)
+
+    def shifted(small: Buffer, dim: int, at: Shape) -> Expr:
+        return small(replaced(at, dim, at[dim] - start))
+
+    moves = {
+        buffer: partial(shifted, replace(buffer, shape=replaced(buffer.shape, dim, cut.length)), dim)
+        for buffer, dim in alignment.dims.items()
+        if buffer in private
+    }
+    return Tile(piece, total, cut.length, rest, redirect(map(narrowed, members), moves), cut.parallel)
