@@ -31,7 +31,7 @@ AVX512 = Variant(
 NEON = Variant("neon", 4, 32, ())
 
 # -Bsymbolic keeps a library's glue on its own kernels when another library's tables are visible too.
-_ELF = ("-Wl,-Bsymbolic", "-Wl,--build-id=none")
+_ELF = ("-Wl,-Bsymbolic", "-Wl,-z,defs", "-Wl,--build-id=none")
 
 TARGETS = {
     target.name: target

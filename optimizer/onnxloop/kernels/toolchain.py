@@ -2,7 +2,9 @@
 
 import hashlib
 import os
+import re
 import shlex
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -20,8 +22,9 @@ from onnxloop.kernels.targets import Target, Variant, host_target
 
 NATIVE = Path(__file__).parent / "native"
 FLAGS = (
-    *("-std=gnu11", "-O2", "-ffp-contract=off", "-fwrapv", "-fno-math-errno", "-fno-stack-protector"),
-    *("-fPIC", "-fvisibility=hidden", "-Wno-psabi", "-Werror=implicit-function-declaration"),
+    *("-std=gnu11", "-O2", "-ffp-contract=off", "-fwrapv", "-fno-math-errno"),
+    *("-fPIC", "-fvisibility=hidden", "-fomit-frame-pointer", "-fno-stack-protector"),
+    *("-Wno-psabi", "-Werror=implicit-function-declaration"),
 )
 
 
@@ -40,17 +43,24 @@ def zig_compiler(triple: str) -> Compiler:
     if spec is None or spec.origin is None:
         raise OnnxloopError("there is no C compiler: install ziglang, or set CC")
     zig = str(Path(spec.origin).with_name("zig"))
-    return Compiler((zig, "cc", "-target", triple, "-mcpu=baseline", "-g0", "-s"), _output_of(zig, "version"))
+    flags = ["-target", triple, "-mcpu=baseline", "-g0", "-s"]
+    # zig's runtime library takes seconds to build at first use, and only a libc that zig builds too needs it.
+    if not triple.endswith(("-windows-gnu", "-musl")):
+        flags.append("-rtlib=none")
+    return Compiler((zig, "cc", *flags), _output_of(zig, "version"))
 
 
 def system_compiler(command_line: str) -> Compiler:
     try:
-        command = shlex.split(command_line, posix=os.name == "posix")
+        program, *flags = shlex.split(command_line, posix=os.name == "posix")
     except ValueError as error:
         raise OnnxloopError(f"CC is not a command line: {error}") from None
-    version = _output_of(*command, "--version")
-    # gcc has no pragma for ROLLED to forbid vectorizing with.
-    return Compiler((*command, *(() if "clang" in version else ("-fno-tree-loop-vectorize",))), version)
+    if found := shutil.which(program):
+        program = str(Path(found).absolute())  # it will run in another folder
+    version = _output_of(program, *flags, "--version")
+    if "clang" not in version:
+        flags.append("-fno-tree-loop-vectorize")  # gcc has no pragma with which ROLLED could say this
+    return Compiler((program, *flags), version)
 
 
 def compiler_for(target: Target) -> Compiler:
@@ -135,8 +145,8 @@ def _execute(command: Sequence[str], folder: Path | None) -> str:
     except OSError as error:
         raise OnnxloopError(f"cannot run the C compiler {command[0]}: {error.strerror}") from None
     if done.returncode:
-        lines = done.stderr.splitlines()
-        cause = next((line for line in lines if "error" in line), done.stderr) or f"exit status {done.returncode}"
+        first_error = re.search(r".*(error:|undefined reference).*", done.stderr)
+        cause = first_error[0] if first_error else done.stderr or f"exit status {done.returncode}"
         raise OnnxloopError(f"the C compiler {Path(command[0]).name} failed: {one_line(cause)}")
     return done.stdout
 

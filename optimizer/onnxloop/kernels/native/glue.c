@@ -262,7 +262,8 @@ static OrtStatus *create(const OrtCustomOp *op, const OrtApi *api, const OrtKern
         free(instance);
         return out_of_memory();
     }
-    *instance = (Instance){.kernel = kernel, .constants = constants, .ready = !kernel->setup, .capacity = FIRST_CAPACITY};
+    *instance = (Instance){
+        .kernel = kernel, .constants = constants, .ready = !kernel->setup, .capacity = FIRST_CAPACITY};
     for (int i = 0; i < kernel->input_count; i++) instance->total_rank += kernel->inputs[i].rank;
     *state = instance;
     return NULL;
@@ -385,12 +386,13 @@ static int api_version(const OrtApiBase *base) {
 EXPORT OrtStatus *RegisterCustomOps(OrtSessionOptions *options, const OrtApiBase *base) {
     static Lock registering;
     Variant *variant = choose_variant();
-    const OrtApi *api = base->GetApi(OLDEST_API);
+    bool lends_shapes = api_version(base) >= SHAPE_REFERENCE_API;
+    const OrtApi *api = base->GetApi(lends_shapes ? SHAPE_REFERENCE_API : OLDEST_API);
     if (!variant || !api) return NULL;
     lock(&registering);
     if (!ort) {
         ort = api;
-        has_shape_reference = api_version(base) >= SHAPE_REFERENCE_API;
+        has_shape_reference = lends_shapes;
     }
     OrtStatus *status = variant->domain ? NULL : make_domain(variant);
     if (status) drop_domain(variant);

@@ -9,7 +9,11 @@ typedef long long i64;
 typedef unsigned long long u64;
 #else
 #include <stdint.h>
+#ifdef __SANITIZE_ADDRESS__ // instrumenting every inlined copy takes very long
+#define PRIMITIVE static __attribute__((noinline, unused))
+#else
 #define PRIMITIVE static inline __attribute__((always_inline, unused))
+#endif
 #define LIBM(name) __builtin_##name
 typedef int64_t i64;
 typedef uint64_t u64;
@@ -30,9 +34,9 @@ typedef u16 f16; // storage only
     PRIMITIVE T larger_##T(T x, T acc) { return x > acc ? x : acc; } \
     PRIMITIVE T smaller_##T(T x, T acc) { return x < acc ? x : acc; }
 
-#define INTEGER(T)                                              \
-    ORDERED(T)                                                  \
-    PRIMITIVE T max_##T(T a, T b) { return larger_##T(a, b); }  \
+#define INTEGER(T)                                             \
+    ORDERED(T)                                                 \
+    PRIMITIVE T max_##T(T a, T b) { return larger_##T(a, b); } \
     PRIMITIVE T min_##T(T a, T b) { return smaller_##T(a, b); }
 
 // Negation goes through u64 because CUDA has no -fwrapv.
@@ -60,26 +64,26 @@ PRIMITIVE i64 floordiv_i64(i64 a, i64 b) {
 #define FROM_LIBM(name, T, f) PRIMITIVE T name##_##T(T x) { return LIBM(name##f)(x); }
 
 // max and min test `b` for NaN, which costs nothing when it is a constant.
-#define FLOATING(T, f)                                                                          \
-    ORDERED(T)                                                                                  \
-    PRIMITIVE T max_##T(T a, T b) { return b != b ? b : larger_##T(b, a); }                     \
-    PRIMITIVE T min_##T(T a, T b) { return b != b ? b : smaller_##T(b, a); }                    \
-    PRIMITIVE T abs_##T(T x) { return LIBM(fabs##f)(x); }                                       \
-    PRIMITIVE T round_##T(T x) { return LIBM(rint##f)(x); }                                     \
-    PRIMITIVE T rem_##T(T a, T b) { return LIBM(fmod##f)(a, b); }                               \
-    PRIMITIVE T fma_##T(T a, T b, T c) { return LIBM(fma##f)(a, b, c); }                        \
-    FROM_LIBM(floor, T, f) FROM_LIBM(ceil, T, f) FROM_LIBM(sqrt, T, f)                          \
-    FROM_LIBM(tan, T, f) FROM_LIBM(asin, T, f) FROM_LIBM(acos, T, f) FROM_LIBM(atan, T, f)      \
-    FROM_LIBM(sinh, T, f) FROM_LIBM(cosh, T, f)                                                 \
+#define FLOATING(T, f)                                                                     \
+    ORDERED(T)                                                                             \
+    PRIMITIVE T max_##T(T a, T b) { return b != b ? b : larger_##T(b, a); }                \
+    PRIMITIVE T min_##T(T a, T b) { return b != b ? b : smaller_##T(b, a); }               \
+    PRIMITIVE T abs_##T(T x) { return LIBM(fabs##f)(x); }                                  \
+    PRIMITIVE T round_##T(T x) { return LIBM(rint##f)(x); }                                \
+    PRIMITIVE T rem_##T(T a, T b) { return LIBM(fmod##f)(a, b); }                          \
+    PRIMITIVE T fma_##T(T a, T b, T c) { return LIBM(fma##f)(a, b, c); }                   \
+    FROM_LIBM(floor, T, f) FROM_LIBM(ceil, T, f) FROM_LIBM(sqrt, T, f)                     \
+    FROM_LIBM(tan, T, f) FROM_LIBM(asin, T, f) FROM_LIBM(acos, T, f) FROM_LIBM(atan, T, f) \
+    FROM_LIBM(sinh, T, f) FROM_LIBM(cosh, T, f)                                            \
     FROM_LIBM(asinh, T, f) FROM_LIBM(acosh, T, f) FROM_LIBM(atanh, T, f)
 
-#define TRANSCENDENTAL(T, f)                                                                    \
-    FROM_LIBM(exp, T, f) FROM_LIBM(log, T, f) FROM_LIBM(log1p, T, f) FROM_LIBM(tanh, T, f)      \
-    FROM_LIBM(erf, T, f) FROM_LIBM(sin, T, f) FROM_LIBM(cos, T, f)                              \
-    PRIMITIVE T pow_##T(T x, T y) { return LIBM(pow##f)(x, y); }                                \
-    PRIMITIVE T sigmoid_##T(T x) {                                                              \
-        T e = exp_##T(-abs_##T(x));                                                             \
-        return (x < 0 ? e : 1) / (1 + e);                                                       \
+#define TRANSCENDENTAL(T, f)                                                               \
+    FROM_LIBM(exp, T, f) FROM_LIBM(log, T, f) FROM_LIBM(log1p, T, f) FROM_LIBM(tanh, T, f) \
+    FROM_LIBM(erf, T, f) FROM_LIBM(sin, T, f) FROM_LIBM(cos, T, f)                         \
+    PRIMITIVE T pow_##T(T x, T y) { return LIBM(pow##f)(x, y); }                           \
+    PRIMITIVE T sigmoid_##T(T x) {                                                         \
+        T e = exp_##T(-abs_##T(x));                                                        \
+        return (x < 0 ? e : 1) / (1 + e);                                                  \
     }
 
 FLOATING(f32, f) FLOATING(f64, ) TRANSCENDENTAL(f64, )

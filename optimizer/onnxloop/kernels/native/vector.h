@@ -62,13 +62,13 @@ PRIMITIVE vbool first_lanes(i64 n) { return lane_numbers() < (i32)n; }
 
 // ---- Memory
 
-#define WHOLE_ACCESS(V, T)                                                          \
-    typedef V Unaligned_##V __attribute__((aligned(1), may_alias));                 \
-    PRIMITIVE V load_##V(const T *p) { return *(const Unaligned_##V *)p; }          \
+#define WHOLE_ACCESS(V, T)                                                 \
+    typedef V Unaligned_##V __attribute__((aligned(1), may_alias));        \
+    PRIMITIVE V load_##V(const T *p) { return *(const Unaligned_##V *)p; } \
     PRIMITIVE void store_##V(T *p, V v) { *(Unaligned_##V *)p = v; }
 
-#define LANE_ACCESS(V, T)                                                           \
-    WHOLE_ACCESS(V, T)                                                              \
+#define LANE_ACCESS(V, T)                                                                 \
+    WHOLE_ACCESS(V, T)                                                                    \
     PRIMITIVE V load_some_##V(const T *p, i64 n) { return BY_LANE(V, i < n ? p[i] : 0); } \
     PRIMITIVE void store_some_##V(T *p, V v, i64 n) { EACH_LANE(i) if (i < n) p[i] = v[i]; }
 
@@ -88,13 +88,13 @@ PRIMITIVE void store_words(void *p, vi32 v, i64 n, int i) {
     __builtin_ia32_storedqusi512_mask((i32 *)p + LANES * i, v, first_bits(n, i));
 }
 
-#define NARROW_ACCESS(V, T, kind)                                                        \
-    WHOLE_ACCESS(V, T)                                                                   \
-    PRIMITIVE V load_some_##V(const T *p, i64 n) {                                       \
+#define NARROW_ACCESS(V, T, kind)                                                              \
+    WHOLE_ACCESS(V, T)                                                                         \
+    PRIMITIVE V load_some_##V(const T *p, i64 n) {                                             \
         return __builtin_ia32_loaddqu##kind##_mask((const void *)p, (V){0}, first_bits(n, 0)); \
-    }                                                                                    \
-    PRIMITIVE void store_some_##V(T *p, V v, i64 n) {                                    \
-        __builtin_ia32_storedqu##kind##_mask((void *)p, v, first_bits(n, 0));            \
+    }                                                                                          \
+    PRIMITIVE void store_some_##V(T *p, V v, i64 n) {                                          \
+        __builtin_ia32_storedqu##kind##_mask((void *)p, v, first_bits(n, 0));                  \
     }
 NARROW_ACCESS(vbytes, u8, qi128) NARROW_ACCESS(vhalves, f16, hi256)
 #else
@@ -107,16 +107,16 @@ PRIMITIVE void store_words(void *p, vi32 v, i64 n, int i) {
 LANE_ACCESS(vbytes, u8) LANE_ACCESS(vhalves, f16)
 #endif
 
-#define WORD_ACCESS(V, T)                                                             \
-    WHOLE_ACCESS(V, T)                                                                \
-    PRIMITIVE V load_some_##V(const T *p, i64 n) { return (V)load_words(p, n, 0); }   \
+#define WORD_ACCESS(V, T)                                                           \
+    WHOLE_ACCESS(V, T)                                                              \
+    PRIMITIVE V load_some_##V(const T *p, i64 n) { return (V)load_words(p, n, 0); } \
     PRIMITIVE void store_some_##V(T *p, V v, i64 n) { store_words(p, (vi32)v, n, 0); }
 
-#define DOUBLE_WORD_ACCESS(V, T)                                                                      \
-    WHOLE_ACCESS(V, T)                                                                                \
-    PRIMITIVE V load_some_##V(const T *p, i64 n) { return BY_REGISTER(V, load_words(p, 2 * n, i)); }  \
-    PRIMITIVE void store_some_##V(T *p, V v, i64 n) {                                                 \
-        UNROLL for (int i = 0; i < 2; i++) store_words(p, (vi32)PART(V, v), 2 * n, i);                \
+#define DOUBLE_WORD_ACCESS(V, T)                                                                     \
+    WHOLE_ACCESS(V, T)                                                                               \
+    PRIMITIVE V load_some_##V(const T *p, i64 n) { return BY_REGISTER(V, load_words(p, 2 * n, i)); } \
+    PRIMITIVE void store_some_##V(T *p, V v, i64 n) {                                                \
+        UNROLL for (int i = 0; i < 2; i++) store_words(p, (vi32)PART(V, v), 2 * n, i);               \
     }
 WORD_ACCESS(vf32, f32) WORD_ACCESS(vi32, i32) DOUBLE_WORD_ACCESS(vf64, f64) DOUBLE_WORD_ACCESS(vi64, i64)
 #endif
@@ -178,10 +178,10 @@ PRIMITIVE int any_lane(vbool mask) {
 PRIMITIVE vbool widen_vbytes(vbytes bytes) { return CONVERT(bytes, vi32) != 0; }
 PRIMITIVE vbytes narrow_vbytes(vbool mask) { return CONVERT(mask, vbytes) & 1; }
 
-#define STORED_AS(name, V, T, M)                                                                       \
-    PRIMITIVE V load_##name(const T *p) { return widen_##M(load_##M(p)); }                             \
-    PRIMITIVE V load_some_##name(const T *p, i64 n) { return widen_##M(load_some_##M(p, n)); }         \
-    PRIMITIVE void store_##name(T *p, V v) { store_##M(p, narrow_##M(v)); }                            \
+#define STORED_AS(name, V, T, M)                                                               \
+    PRIMITIVE V load_##name(const T *p) { return widen_##M(load_##M(p)); }                     \
+    PRIMITIVE V load_some_##name(const T *p, i64 n) { return widen_##M(load_some_##M(p, n)); } \
+    PRIMITIVE void store_##name(T *p, V v) { store_##M(p, narrow_##M(v)); }                    \
     PRIMITIVE void store_some_##name(T *p, V v, i64 n) { store_some_##M(p, narrow_##M(v), n); }
 STORED_AS(vbool, vbool, u8, vbytes) STORED_AS(vf16, vf32, f16, vhalves)
 
@@ -195,21 +195,21 @@ STORED_AS(vbool, vbool, u8, vbytes) STORED_AS(vf16, vf32, f16, vhalves)
 #endif
 
 // Subtracting zero broadcasts every number as it is; adding it would lose the sign of -0.
-#define COMPARABLE(V, T, bits)                                                       \
-    PRIMITIVE V splat_##V(T x) { return x - (V){0}; }                                \
-    PRIMITIVE vbool lt_##V(V a, V b) { return COMPARE_##bits(V, a, <, b); }          \
-    PRIMITIVE vbool le_##V(V a, V b) { return COMPARE_##bits(V, a, <=, b); }         \
-    PRIMITIVE vbool eq_##V(V a, V b) { return COMPARE_##bits(V, a, ==, b); }         \
-    PRIMITIVE V select_##V(vbool mask, V a, V b) {                                   \
-        vi##bits wide = CONVERT(mask, vi##bits);                                     \
-        return (V)((wide & (vi##bits)a) | (~wide & (vi##bits)b));                    \
+#define COMPARABLE(V, T, bits)                                               \
+    PRIMITIVE V splat_##V(T x) { return x - (V){0}; }                        \
+    PRIMITIVE vbool lt_##V(V a, V b) { return COMPARE_##bits(V, a, <, b); }  \
+    PRIMITIVE vbool le_##V(V a, V b) { return COMPARE_##bits(V, a, <=, b); } \
+    PRIMITIVE vbool eq_##V(V a, V b) { return COMPARE_##bits(V, a, ==, b); } \
+    PRIMITIVE V select_##V(vbool mask, V a, V b) {                           \
+        vi##bits wide = CONVERT(mask, vi##bits);                             \
+        return (V)((wide & (vi##bits)a) | (~wide & (vi##bits)b));            \
     }
 COMPARABLE(vf32, f32, 32) COMPARABLE(vi32, i32, 32) COMPARABLE(vf64, f64, 64) COMPARABLE(vi64, i64, 64)
 
 PRIMITIVE vbool splat_vbool(int x) { return splat_vi32(-(x != 0)); }
 PRIMITIVE vbool select_vbool(vbool mask, vbool a, vbool b) { return select_vi32(mask, a, b); }
 
-#define ORDERED(V)                                                                   \
+#define ORDERED(V)                                                                    \
     PRIMITIVE V larger_##V(V x, V acc) { return select_##V(lt_##V(acc, x), x, acc); } \
     PRIMITIVE V smaller_##V(V x, V acc) { return select_##V(lt_##V(x, acc), x, acc); }
 ORDERED(vi32) ORDERED(vf64) ORDERED(vi64)
@@ -241,9 +241,9 @@ PRIMITIVE vi64 abs_vi64(vi64 x) { return larger_vi64(-x, x); }
 #define PLUS(a, b) (a + b)
 #define TIMES(a, b) (a * b)
 
-#define REDUCIBLE(V, T)                                                                          \
-    PRIMITIVE V max_##V(V a, V b) { return select_##V(eq_##V(b, b), larger_##V(b, a), b); }      \
-    PRIMITIVE V min_##V(V a, V b) { return select_##V(eq_##V(b, b), smaller_##V(b, a), b); }     \
+#define REDUCIBLE(V, T)                                                                      \
+    PRIMITIVE V max_##V(V a, V b) { return select_##V(eq_##V(b, b), larger_##V(b, a), b); }  \
+    PRIMITIVE V min_##V(V a, V b) { return select_##V(eq_##V(b, b), smaller_##V(b, a), b); } \
     ACROSS(sum, PLUS, V, T) ACROSS(prod, TIMES, V, T) ACROSS(max, max_##V, V, T) ACROSS(min, min_##V, V, T)
 REDUCIBLE(vf32, f32) REDUCIBLE(vi32, i32) REDUCIBLE(vf64, f64) REDUCIBLE(vi64, i64)
 

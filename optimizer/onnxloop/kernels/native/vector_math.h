@@ -1,9 +1,6 @@
 // Transcendental functions of vf32, over the whole range and with libm's special values. Part of vector.h.
 #pragma once
 
-#define F32_INFINITY __builtin_inff()
-#define F32_NAN __builtin_nanf("")
-
 // Adding this to a number below 2^22 rounds it to an integer, which is then in the low bits of the sum.
 #define ROUNDER 0x1.8p23f
 
@@ -11,17 +8,18 @@
 #define MAD(a, b, c) fma_vf32(a, (b) - (vf32){0}, (c) - (vf32){0})
 
 // The polynomial in `x` with these coefficients, lowest first.
-#define HORNER(V, x, ...)                                                                   \
-    ({                                                                                      \
-        const __typeof__((x)[0]) terms[] = {__VA_ARGS__};                                   \
-        enum { last = sizeof terms / sizeof *terms - 1 };                                   \
-        V sum = splat_##V(terms[last]);                                                     \
+#define HORNER(V, x, ...)                                                                      \
+    ({                                                                                         \
+        const __typeof__((x)[0]) terms[] = {__VA_ARGS__};                                      \
+        enum { last = sizeof terms / sizeof *terms - 1 };                                      \
+        V sum = splat_##V(terms[last]);                                                        \
         UNROLL for (int k = last - 1; k >= 0; k--) sum = fma_##V(sum, x, splat_##V(terms[k])); \
-        sum;                                                                                \
+        sum;                                                                                   \
     })
 
 PRIMITIVE vu32 sign_bits(vf32 x) { return (vu32)x & 0x80000000u; }
 PRIMITIVE vf32 with_sign_of(vf32 magnitude, vf32 x) { return (vf32)((vu32)magnitude | sign_bits(x)); }
+PRIMITIVE vbool positive_and_finite(vf32 x) { return (vu32)x - 1 < 0x7f7fffff; }
 
 // These two let NaN through.
 PRIMITIVE vf32 at_most(vf32 x, f32 limit) { return smaller_vf32(splat_vf32(limit), x); }
@@ -43,7 +41,7 @@ PRIMITIVE vf32 exp_unless_large(vf32 x) {
     u16 not_tiny = __builtin_ia32_cmpps512_mask(x, splat_vf32(-104.0f), 5, -1, 4);
     return __builtin_ia32_scalefps512_mask(exp_of_remainder(x, n), n, (vf32){0}, not_tiny, 4);
 #else
-    // 2^n comes as two factors, to reach denormals and infinity. At the limit both are 0, which spares a slow underflow.
+    // 2^n comes as two factors, to reach denormals and infinity. At the limit both are 0: underflow would be slow.
     x = at_least(x, -176.0f);
     const f32 biased = ROUNDER + 2 * 127;
     vf32 rounded = MAD(x, 1.44269504f, biased);
@@ -54,7 +52,7 @@ PRIMITIVE vf32 exp_unless_large(vf32 x) {
 
 PRIMITIVE vf32 exp_vf32(vf32 x) { return exp_unless_large(LANES == 16 ? x : at_most(x, 89.0f)); }
 
-// Division is exact, and runs beside the other arithmetic; a reciprocal with a Newton step would compete with it.
+// Division rounds correctly and runs beside the other arithmetic; a reciprocal's Newton step would compete with it.
 PRIMITIVE vf32 sigmoid_vf32(vf32 x) {
     vf32 e = exp_unless_large(-abs_vf32(x));
     return select_vf32(x < 0.0f, e, splat_vf32(1.0f)) / (e + 1.0f);
@@ -78,9 +76,9 @@ PRIMITIVE Decomposed decompose(vf32 x) {
     vbool denormal = x < 0x1p-126f;
     vi32 offset = (vi32)select_vf32(denormal, x * 0x1p23f, x) - root_of_half;
     vf32 exponent = CONVERT((offset >> 23) - (denormal & 23), vf32);
-    vf32 special = select_vf32(x == 0.0f, splat_vf32(-F32_INFINITY), (vf32)((vi32)x | (x < 0.0f)));
+    vf32 special = select_vf32(x == 0.0f, splat_vf32(-__builtin_inff()), (vf32)((vi32)x | (x < 0.0f)));
     return (Decomposed){(vf32)((offset & 0x7fffff) + root_of_half) - 1.0f,
-                        select_vf32((x > 0.0f) & (x < F32_INFINITY), exponent, special)};
+                        select_vf32(positive_and_finite(x), exponent, special)};
 #endif
 }
 
@@ -101,8 +99,8 @@ PRIMITIVE vf32 log1p_vf32(vf32 x) {
 // tanh and erf are ratios of polynomials. Each has reached 1 where its argument is cut off.
 PRIMITIVE vf32 tanh_vf32(vf32 x) {
     vf32 a = at_most(abs_vf32(x), 10.0f), z = a * a;
-    vf32 above = HORNER(vf32, z, 1.0f, 0.133797184f, 0.00349403545f, 2.05834949e-05f, 1.33190863e-08f);
-    vf32 below = HORNER(vf32, z, 1.0f, 0.467130333f, 0.0258710776f, 0.000328309427f, 7.76202626e-07f);
+    vf32 above = HORNER(vf32, z, 1.0f, 0.133797184f, 0.00349403522f, 2.05834931e-05f, 1.33190703e-08f);
+    vf32 below = HORNER(vf32, z, 1.0f, 0.467130333f, 0.0258710757f, 0.000328309427f, 7.76201773e-07f);
     return with_sign_of(at_most(a * above / below, 1.0f), x);
 }
 
@@ -115,9 +113,10 @@ PRIMITIVE vf32 erf_vf32(vf32 x) {
 }
 
 // sin(a - n pi), with pi in three parts, negated where `flip` has its top bit set.
+// The last bits of the coefficients are chosen so that the peak is exactly 1.
 PRIMITIVE vf32 sin_of_remainder(vf32 a, vf32 n, vu32 flip) {
     vf32 r = MAD(n, 3.43024902e-15f, MAD(n, 8.74227766e-08f, MAD(n, -3.14159274f, a))), z = r * r;
-    vf32 tail = HORNER(vf32, z, -0.166666582f, 0.00833303481f, -0.00019807159f, 2.60017055e-06f);
+    vf32 tail = HORNER(vf32, z, -0.166666597f, 0.00833304785f, -0.000198074922f, 2.60015804e-06f);
     return (vf32)((vu32)MAD(tail, z * r, r) ^ flip);
 }
 
@@ -159,7 +158,7 @@ PRIMITIVE vf32 pow_vf32(vf32 x, vf32 y) {
     vbool whole = floor_vf32(y) == y, odd = whole & (floor_vf32(y * 0.5f) != y * 0.5f);
     vf32 magnitude = select_vf32((y == 0.0f) | (abs_vf32(x) == 1.0f), splat_vf32(1.0f), pow_of_magnitude(x, y));
     vf32 result = with_sign_of(magnitude, (vf32)((vi32)x & odd));
-    return select_vf32((x < 0.0f) & (x > -F32_INFINITY) & ~whole, splat_vf32(F32_NAN), result);
+    return select_vf32(positive_and_finite(-x) & ~whole, splat_vf32(__builtin_nanf("")), result);
 }
 
 // A result does not depend on whether its loop was vectorized.
