@@ -11,7 +11,7 @@ from onnx import ModelProto
 
 from onnxloop.errors import OnnxloopError
 from onnxloop.files import FilePath, Source, library_path, read_model, require_writable, write_model, write_texts
-from onnxloop.journal import Journal, Settings
+from onnxloop.journal import DEVICES, Journal, Settings
 from onnxloop.passes import census, pipeline
 from onnxloop.protos import names_of
 from onnxloop.record import Result, Summary
@@ -57,10 +57,11 @@ def optimize(
     skip: Names = (),
     unroll: bool = False,
     small: bool = False,
+    device: str = "cpu",
     progress: Progress = _quiet,
 ) -> Result:
     """Rewrite a model's loops with standard operators only."""
-    settings = _settings(skip, unroll, small)
+    settings = _settings(skip, unroll, small, device)
     source = _read(model, output, outputs, set, shape)
     result, _ = _rewrite("optimize", source.model, _build_portable, settings, check, sample, set, progress)
     return _deliver(result, source, output)
@@ -78,12 +79,13 @@ def compile(
     skip: Names = (),
     unroll: bool = False,
     small: bool = False,
+    device: str = "cpu",
     target: str | None = None,
     emit_source: FilePath | None = None,
     progress: Progress = _quiet,
 ) -> Result:
     """Optimize a model, and compile its loops into a custom-op library for ONNX Runtime."""
-    settings = _settings(skip, unroll, small)
+    settings = _settings(skip, unroll, small, device)
     if target is not None:
         from onnxloop.kernels.targets import TARGETS
 
@@ -109,11 +111,12 @@ def inspect(
     skip: Names = (),
     unroll: bool = False,
     small: bool = False,
+    device: str = "cpu",
     portable: bool = False,
     progress: Progress = _quiet,
 ) -> Result:
     """Describe each loop, what `compile` (or with `portable`, `optimize`) does to it, and what prevents more."""
-    settings = _settings(skip, unroll, small)
+    settings = _settings(skip, unroll, small, device)
     source = _read(model, None, outputs, set, shape)
     builder = _build_portable if portable else _build_compiled
     result, _ = _rewrite("inspect", source.model, builder, settings, False, None, set, progress)
@@ -243,10 +246,11 @@ def _deliver(
     return replace(result, source=source.path, output=None if output is None else Path(output))
 
 
-def _settings(skip: Names, unroll: bool, small: bool) -> Settings:
+def _settings(skip: Names, unroll: bool, small: bool, device: str) -> Settings:
+    _require_known("--device", [device], DEVICES)
     if others := [name for name in _names(skip) if name not in _portable_passes()]:
         _require_known("--skip", others, list_passes())
-    return Settings(frozenset(_names(skip)), unroll, small)
+    return Settings(frozenset(_names(skip)), unroll, small, device)
 
 
 def _names(names: Names) -> list[str]:

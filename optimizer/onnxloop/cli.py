@@ -29,6 +29,7 @@ Check = Annotated[bool, Option("--check/--no-check", help="Compare the result wi
 Skip = Annotated[str, Option("--skip", metavar="A,B", help="Leave out these passes; `onnxloop passes` lists them.")]
 Unroll = Annotated[bool, Option("--unroll", help="Remove loops whose trip count is known.")]
 Small = Annotated[bool, Option("--small", help="Keep re-rolled loops even where unrolled is faster.")]
+Device = Annotated[str, Option("--device", metavar="cpu|cuda", help="Where the result is meant to run.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON record instead of tables.")]
 
 
@@ -67,10 +68,11 @@ def optimize(
     skip: Skip = "",
     unroll: Unroll = False,
     small: Small = False,
+    device: Device = "cpu",
     json: Json = False,
 ) -> None:
     """Rewrite a model's loops with standard operators only."""
-    options = _interface(outputs, pins, shapes) | _rewrites(skip, unroll, small)
+    options = _interface(outputs, pins, shapes) | _rewrites(skip, unroll, small, device)
     with _progress() as progress:
         result = onnxloop.optimize(model, output, sample=sample, check=check, progress=progress, **options)
     _show(result, json)
@@ -88,6 +90,7 @@ def compile(
     skip: Skip = "",
     unroll: Unroll = False,
     small: Small = False,
+    device: Device = "cpu",
     target: Annotated[
         str | None, Option(metavar="OS-CPU", help="linux-x86_64, linux-arm64, macos-arm64 or windows-x86_64.")
     ] = None,
@@ -95,7 +98,7 @@ def compile(
     json: Json = False,
 ) -> None:
     """Optimize a model, and compile its loops into a library for ONNX Runtime."""
-    options = _interface(outputs, pins, shapes) | _rewrites(skip, unroll, small)
+    options = _interface(outputs, pins, shapes) | _rewrites(skip, unroll, small, device)
     options |= {"target": target, "emit_source": emit_source}
     with _progress() as progress:
         result = onnxloop.compile(model, output, sample=sample, check=check, progress=progress, **options)
@@ -111,11 +114,12 @@ def inspect(
     skip: Skip = "",
     unroll: Unroll = False,
     small: Small = False,
+    device: Device = "cpu",
     portable: Annotated[bool, Option("--portable", help="Show what optimize does instead of compile.")] = False,
     json: Json = False,
 ) -> None:
     """Show each loop: what it carries, what is done to it, and what prevents more."""
-    options = _interface(outputs, pins, shapes) | _rewrites(skip, unroll, small)
+    options = _interface(outputs, pins, shapes) | _rewrites(skip, unroll, small, device)
     with _progress() as progress:
         result = onnxloop.inspect(model, portable=portable, progress=progress, **options)
     _show(result, json)
@@ -179,8 +183,8 @@ def _interface(outputs: str, pins: list[str] | None, shapes: list[str] | None) -
     return {"outputs": outputs, "set": _assignments("--set", pins or []), "shape": shape}
 
 
-def _rewrites(skip: str, unroll: bool, small: bool) -> dict[str, Any]:
-    return {"skip": skip, "unroll": unroll, "small": small}
+def _rewrites(skip: str, unroll: bool, small: bool, device: str) -> dict[str, Any]:
+    return {"skip": skip, "unroll": unroll, "small": small, "device": device}
 
 
 def _assignments(option: str, texts: list[str]) -> dict[str, str]:

@@ -2,12 +2,15 @@
 
 from dataclasses import dataclass, field
 
+DEVICES = ("cpu", "cuda")
+
 
 @dataclass(frozen=True)
 class Settings:
     skip: frozenset[str] = frozenset()  # names of passes to leave out
     unroll: bool = False  # remove loops whose trip count is known
     small: bool = False  # keep re-rolled loops even where the unrolled form is faster
+    device: str = "cpu"  # where the result is meant to run: one of DEVICES
     for_kernels: bool = False  # the result feeds the kernel compiler
 
 

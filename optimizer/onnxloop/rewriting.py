@@ -110,6 +110,9 @@ class Rewriter:
         check = checker.compare(*dict.fromkeys([replace(program, library=None), program]))
         if build.library and not build.runs_here:
             check = replace(check, notes=[*check.notes, "the library is for another platform and was not run"])
+        if settings.device == "cuda":
+            unrun = "; the CUDA kernels were not run" if build.library else ""
+            check = replace(check, notes=[*check.notes, f"the check ran on the CPU provider{unrun}"])
         return Attempt(build, journal, check, program)
 
     @cached_property
