@@ -120,18 +120,28 @@ def next_state(body, state, states):
 
 
 def add_if(scope, step):
-    kind = scope.pick(["data", "flag", "step"])
-    if kind == "step" and step:
+    kind = scope.pick(["data", "flag", "step", "again"])
+    if kind == "again" and scope.conditions:
+        condition = scope.pick(scope.conditions)
+        condition = scope.emit("Not", condition) if scope.coin() else condition
+    elif kind == "step" and step:
         condition = scope.emit("Equal", scope.emit("Mod", step, scope.constant(2)), scope.constant(0), dtype=BOOL)
     else:
         condition = scope.input(BOOL, ()) if kind == "flag" else scope.decide(scope.recent())
+    scope.conditions.append(condition)
     like, branches = scope.recent(), {}
     for name in ("then_branch", "else_branch"):
         branch = Scope(scope.shared, scope.values)
+        branch.conditions += scope.conditions
         branch.compute(branch.pick([1, 0, 2]))
+        if branch.pick([False] * 5 + [True]):
+            add_if(branch, step)
         result = branch.emit(branch.pick(["Add", "Mul"]), like, branch.fit(branch.recent(), like))
         branches[name] = graph_of(branch, [], [branch.pick([result, result, like])])
     scope.values.append(scope.emit("If", condition, dtype=like.dtype, shape=like.shape, **branches))
+    if scope.pick([False, False, False, True]):
+        scope.compute(scope.pick([0, 1]))
+        add_if(scope, step)
 
 
 def add_scan(scope, depth):
@@ -182,7 +192,9 @@ def read_step(scope, body, step, trips, length):
 
 def accumulate(scope, body, step, length):
     """A carry that collects rows: its initial value, its body input and its body output."""
-    row, kind = body.recent(), body.pick(["sequence", "concat", "scatter", "count"])
+    row, kind = body.recent(), body.pick(["sequence", "concat", "scatter", "count", "tally", "packed"])
+    if kind in ("tally", "packed"):
+        return tally(scope, body, step, length, row) if kind == "tally" else packed(scope, body, row)
     if kind == "count":
         count = body.fresh(body.pick([INT64, INT32]), ())
         more = body.cast(body.decide(row), count.dtype) if body.coin() else body.constant(2, count.dtype)
@@ -200,6 +212,29 @@ def accumulate(scope, body, step, length):
     buffer = body.fresh(row.dtype, (length, *row.shape))
     index = body.unsqueeze(body.unsqueeze(step, 0), 0)
     return scope.input(row.dtype, buffer.shape), buffer, body.emit("ScatterND", buffer, index, body.unsqueeze(row, 0))
+
+
+def tally(scope, body, step, length, row):
+    """A buffer of integers that the body fills and also reduces, as a decoder does to find its end."""
+    marks = body.cast(body.exceeds(row), INT32)
+    room = "T" if length == "T" else length + body.pick([0, 2])
+    template = scope.emit("Shape", scope.input(FLOAT, (room, *row.shape)), dtype=INT64)
+    initial = scope.emit("Expand", scope.constant(body.pick([0, 1]), INT32), template, shape=(room, *row.shape))
+    buffer = body.fresh(INT32, initial.shape)
+    filled = body.emit("ScatterND", buffer, body.unsqueeze(body.unsqueeze(step, 0), 0), body.unsqueeze(marks, 0))
+    shifted = body.emit("Add", body.pick([filled, buffer]), body.constant(3, INT32))
+    total = body.reduce(body.pick(["ReduceMax", "ReduceMin", "ReduceSum"]), shifted, [0], body.coin())
+    body.values.append(body.emit("Sin", body.cast(total, row.dtype)))
+    return initial, buffer, filled
+
+
+def packed(scope, body, row):
+    """Two states in one tensor."""
+    axis = body.pick(range(len(row.shape) + 1))
+    both = body.fresh(row.dtype, insert(row.shape, axis, 2))
+    first, second = (body.emit("Gather", both, body.constant(at), shape=row.shape, axis=axis) for at in (0, -1))
+    parts = [body.unsqueeze(body.emit("Tanh", body.emit("Add", second, row)), axis), body.unsqueeze(first, axis)]
+    return scope.input(row.dtype, both.shape), both, body.emit("Concat", *parts, shape=both.shape, axis=axis)
 
 
 def trip_count(scope):

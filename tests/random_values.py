@@ -40,6 +40,7 @@ class Shared:
 class Scope:
     def __init__(self, shared, values=()):
         self.shared, self.values, self.nodes = shared, list(values), []
+        self.conditions = []  # of the Ifs so far
 
     def pick(self, options):
         return options[self.shared.draw(st.integers(0, len(options) - 1))]

@@ -1,5 +1,6 @@
 """Models in ONNX text, and the comparison of a rewritten model with its original."""
 
+import re
 from collections import Counter
 
 import numpy as np
@@ -7,7 +8,7 @@ import onnx
 import onnxruntime as ort
 
 from onnxloop.journal import Journal, Settings
-from onnxloop.passes.pipeline import optimize_model
+from onnxloop.passes.pipeline import PASSES, Stage, optimize_model
 
 STEPS = (0, 1, 7)
 
@@ -20,6 +21,9 @@ def parse(text, opset=17, **weights):
     """A model from the text of its graph. Keywords become initializers."""
     model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": {opset}]> {text}')
     model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(v), name) for name, v in weights.items())
+    for node in nodes(model.graph):
+        if not node.domain:
+            node.ClearField("domain")  # the parser sets it to "", which compares unequal to leaving it out
     return model
 
 
@@ -73,3 +77,33 @@ def optimized(model, feeds, **settings):
     for feed in feeds:
         assert_close(after.run(None, feed), before.run(None, feed))
     return result, journal
+
+
+def all_but(*names):
+    """For `skip`: every pass except the named ones and the clean-up."""
+    return frozenset(entry.name for entry in PASSES if entry.stage > Stage.CLEAN and entry.name not in names)
+
+
+def reasons(journal, rewrite):
+    """Why a rewrite declined, as one text."""
+    return "; ".join(entry.detail for entry in journal.entries if entry.rewrite == rewrite and not entry.done)
+
+
+def loop(signature, states, body, opset=17, before="", after="", limit="n", start="", **weights):
+    """A model of one Loop, whose body sees the step as `i` and sets `on` if it is to stop early.
+
+    `states` lists "type name = initial -> next -> final" for carries, then "type element -> stacked" for stacks.
+    """
+    parts = [[word.strip() for word in state.replace("=", "->").split("->")] for state in states]
+    carries = [part for part in parts if len(part) == 4]
+    inputs = ["int64 i", "bool go", *(part[0] for part in carries)]
+    returned = [("bool", "on" if re.search(r"\bon =", body) else "go")]
+    returned += [(part[0].rpartition(" ")[0], part[-2].rpartition(" ")[2]) for part in parts]
+    copies = " ".join(f"out{k} = Identity({name})" for k, (_, name) in enumerate(returned))
+    outputs = [f"{kind} out{k}" for k, (kind, _) in enumerate(returned)]
+    operands = [limit, start, *(part[1] for part in carries)]
+    text = f"""g {signature} {{ {before}
+        {", ".join(part[-1] for part in parts)} = Loop({", ".join(operands)})
+            <body = b ({", ".join(inputs)}) => ({", ".join(outputs)}) {{ {body} {copies} }}>
+        {after} }}"""
+    return parse(text, opset, **weights)

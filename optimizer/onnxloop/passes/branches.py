@@ -15,6 +15,7 @@ from onnxloop.ops.builder import Builder
 from onnxloop.ops.infer import infer
 from onnxloop.ops.table import is_pure
 from onnxloop.passes.common import signature
+from onnxloop.passes.dead_code import trim_branches
 from onnxloop.passes.known_branch import branches_of, inline, is_if
 from onnxloop.passes.rewriting import Context, sweep
 from onnxloop.passes.scalars import scalar_results
@@ -96,7 +97,8 @@ def _differing_operand(first: Graph, a: Value, second: Graph, b: Value) -> int |
 
 def _merge_with_earlier(node: Node, build: Builder, context: Context) -> None:
     condition, placed = node.inputs[0], build.graph.nodes
-    if not any(other is not node and is_if(other) and other.graph is node.graph for other in condition.outputs):
+    others = (user for user in condition.users if isinstance(user, Node) and user is not node)
+    if not any(is_if(other) and other.graph is node.graph for other in others):
         return
     latest_first = reversed(range(len(placed)))
     start = next((at for at in latest_first if is_if(placed[at]) and placed[at].input(0) is condition), None)
@@ -118,6 +120,7 @@ def _merge_with_earlier(node: Node, build: Builder, context: Context) -> None:
         target.set_outputs([*target.outputs, *inline(source, Builder(target))])
     earlier.set_outputs(earlier.outputs + node.outputs)
     node.remove()
+    trim_branches(earlier, context)
     placed[start:] = [*(between for between in placed[start + 1 :] if between not in late), earlier, *late]
     infer(earlier)
     context.done(earlier, "merged Ifs on one condition")

@@ -4,6 +4,7 @@ from onnxloop.graph.ir import Graph, Node
 from onnxloop.graph.loop import Loop
 from onnxloop.graph.order import ancestors
 from onnxloop.ops.table import is_pure
+from onnxloop.passes.known_branch import is_if
 from onnxloop.passes.rewriting import Context
 
 
@@ -16,14 +17,14 @@ def remove_dead(graph: Graph, context: Context) -> None:
         elif isinstance(node, Loop):
             _trim_loop(node, context)
         elif node.bodies:
-            if node.op == "If" and not node.domain:
-                _trim_branches(node, context)
+            if is_if(node):
+                trim_branches(node, context)
             for body in node.bodies:
                 remove_dead(body, context)
     graph.nodes = graph.live_nodes()
 
 
-def _trim_branches(node: Node, context: Context) -> None:
+def trim_branches(node: Node, context: Context) -> None:
     used = [position for position, value in enumerate(node.outputs) if value.users] or [0]
     if len(used) < len(node.outputs):
         node.set_outputs(node.outputs[position] for position in used)

@@ -44,7 +44,7 @@ def _prepare(loop: Loop) -> None:
     outside, inside = Builder(loop.graph), Builder(loop.body)
     if loop.count.users and loop.counted:
         loop.count.replace_with(outside.size(loop.trips))
-    elif loop.count.users:
+    if loop.count.users or not (loop.carries or loop.stacks):  # ONNX wants an output
         counter = loop.add_carry(constant(0), "count")
         loop.set_next(counter.current, inside.op("Add", loop.index, constant(1)))
         loop.count.replace_with(counter.final)

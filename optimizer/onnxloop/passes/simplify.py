@@ -31,7 +31,7 @@ def _unchanged_input(node: Node) -> Value | None:
     x, result = node.inputs[0], node.output
     if node.op == "Identity" or (node.op == "Dropout" and is_pure(node)):
         return x
-    if node.op in ("Concat", "Sum", "Max", "Min", "Split") and len(node.inputs) == 1:
+    if node.op in ("Concat", "Sum", "Max", "Min", "Split") and len(node.inputs) == len(node.outputs) == 1:
         return x
     if node.op == "Cast":
         if (inner := x.made_by("Cast")) and _holds(x.dtype, inner.inputs[0].dtype):
@@ -62,13 +62,13 @@ def _holds(wide: np.dtype | None, narrow: np.dtype | None) -> bool:
 def _beside_neutral(node: Node) -> Value | None:
     for x, other in [node.inputs, node.inputs[::-1]][: 1 + (node.op in _COMMUTATIVE)]:
         neutral = other.array is not None and x.shape == node.output.shape and (other.array == _NEUTRAL[node.op]).all()
-        if neutral and not (node.op in ("Add", "Sub") and x.dtype.kind == "f" and _sign_of_zero_matters(node.output)):
+        if neutral and not (node.op in ("Add", "Sub") and x.dtype.kind == "f" and sign_of_zero_matters(node.output)):
             return x
     return None
 
 
-def _sign_of_zero_matters(start: Value) -> bool:
-    """`x + 0` turns -0 into 0, which a later division can tell apart."""
+def sign_of_zero_matters(start: Value) -> bool:
+    """Whether a later division could tell -0 from 0. `x + 0` turns one into the other."""
     seen, pending = {start}, [start]
     while pending and len(seen) < _SEARCH_LIMIT:
         value = pending.pop()

@@ -10,6 +10,7 @@ from onnxloop.ops.elements import shapes_are_proven
 from onnxloop.ops.table import can_fail, is_pure
 from onnxloop.passes.known_branch import branches_of, inline, is_if
 from onnxloop.passes.rewriting import Context, size_of
+from onnxloop.passes.simplify import sign_of_zero_matters
 
 _MOST_NODES = 8  # an If costs ONNX Runtime about as much as this many small operators
 _MOST_ELEMENTS = 8192
@@ -29,7 +30,9 @@ def speculate(node: Node, build: Builder, context: Context) -> None:
     condition = build.scalar(node.inputs[0])
     for branch in branches:
         inline(branch, build)
-    node.replace_with(*(_select(build, condition, a, b) for a, b in pairs))
+    node.replace_with(
+        *(_select(build, condition, *pair, result) for pair, result in zip(pairs, node.outputs, strict=True))
+    )
     context.done(node, "replaced an If by Where")
 
 
@@ -43,7 +46,10 @@ def _cheap(node: Node) -> bool:
     return is_pure(node) and not can_fail(node) and shapes_are_proven(node)
 
 
-def _select(build: Builder, condition: Value, a: Value, b: Value) -> Value:
+def _select(build: Builder, condition: Value, a: Value, b: Value, result: Value) -> Value:
+    if a.dtype.kind == "f" and sign_of_zero_matters(result):  # ONNX Runtime's Where turns -0 into 0
+        both = build.concat([build.unsqueeze(value, [0]) for value in (b, a)], 0)
+        return build.op("Gather", both, build.cast(condition, INT64))
     if a.dtype != BOOL:
         return build.op("Where", condition, a, b)
     if b.ints == [0]:  # `c and a`, in a form that counted loops are recognized from

@@ -4,12 +4,12 @@ h = h0[1,H];  loop { h = f(h + x[B,H]) }   ->   h = Expand(h0, [B,H]);  loop { .
 """
 
 from onnxloop.graph.ir import TENSOR, Node, Value
-from onnxloop.graph.loop import Loop
-from onnxloop.graph.symbolic import Shape, minimum
+from onnxloop.graph.loop import Carry, Loop
+from onnxloop.graph.symbolic import Dim, Shape, minimum
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.elementwise import broadcast_shapes
 from onnxloop.ops.infer import infer, infer_graph, record
-from onnxloop.ops.table import operator_of
+from onnxloop.ops.table import operator_of, replaced
 from onnxloop.passes.rewriting import Context, after
 
 
@@ -46,11 +46,19 @@ def widen_carries(loop: Loop, build: Builder, context: Context) -> None:
     context.done(loop, "broadcast states before the first step")
     after(loop, build)
     for carry in changing if not loop.always_runs else ():
-        start, result = len(build.graph.nodes), carry.final
-        for axis, (small, large) in enumerate(zip(carry.initial.shape, wide[carry.current], strict=True)):
-            if small != large:  # after zero steps the state is still the narrow one
-                result = build.slice(result, axis, 0, small + minimum(loop.trips, 1) * (large - small))
+        start = len(build.graph.nodes)
+        result = _narrowed(carry, wide[carry.current], minimum(loop.trips, 1), build)
         carry.final.replace_with(result, keep=build.graph.nodes[start:])
+
+
+def _narrowed(carry: Carry, wide: Shape, ran: Dim, build: Builder) -> Value:
+    """The final state if `ran` is 1, else the narrow initial one, of which an empty wide one keeps nothing."""
+    result = carry.final
+    for axis, (small, large) in enumerate(zip(carry.initial.shape, wide, strict=True)):
+        if small != large:
+            initial = build.expand(carry.initial, replaced(result.shape, axis, small))
+            result = build.slice(build.concat([initial, result], axis), axis, ran * small, small + ran * large)
+    return result
 
 
 def _broadcasts(loop: Loop, initial: Shape, shape: Shape | None) -> bool:

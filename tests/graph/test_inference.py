@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+
+from onnxloop.journal import Settings
+from onnxloop.passes.prepare import prepare
+from onnxloop.passes.rewriting import Context
+from support import STEPS, loop, normal, optimized, parse
+
+CONSTANTS = {"zero": [0], "one": [1], "minus": [-1], "k0": 0, "k2": 2, "rows": [-1, 2], "scales": np.float32([1, 2])}
+
+
+def shapes(model):
+    """The proven shape of each output, with "?" for a size that is not known in terms of the inputs."""
+    graph = prepare(model, Context("loops", Settings())).graph
+    return [value.shape and tuple(map(str, value.shape)) for value in graph.outputs]
+
+
+@pytest.mark.parametrize(
+    ("lines", "shape"),
+    [
+        ("y = Concat<axis = 0>(x, x)", ("2*N", "6")),
+        ("y = Reshape(x, rows)", ("3*N", "2")),
+        ("s = Shape(x) t = Add(s, one) y = ConstantOfShape(t)", ("N + 1", "7")),
+        ("s = Shape(x) n = Gather(s, k0) m = Mul(n, k2) y = Range(k0, m, k2)", ("N",)),
+        ("y = Resize(x, , scales)", ("N", "?")),
+        ("t = Transpose(x) s = Shape(t) y = Resize(x, , , s)", ("6", "N")),
+        ("y = Hardmax(x)", ("N", "6")),
+        ("y = NonZero(x)", ("2", "?")),
+        ("y = Squeeze(x)", None),
+    ],
+)
+def test_shapes_follow_from_the_inputs(lines, shape):
+    assert shapes(parse(f"g (float[N,6] x) => (float[] y) {{ {lines} }}", **CONSTANTS)) == [shape]
+
+
+def test_a_counted_loop_keeps_shapes_and_knows_its_length():
+    states = ["float[] h = x -> h2 -> y", "float[] h -> ys"]
+    model = loop("(float[N,6] x) => (float[] y, float[] ys)", states, "h2 = Sin(h)", before="n = Size(x)")
+    assert shapes(model) == [("N", "6"), ("6*N", "N", "6")]
+
+
+def test_an_early_exit_hides_the_length():
+    states = ["float[] h = x -> h2 -> y", "float[] h -> ys"]
+    body = "h2 = Sin(h) m = ReduceMax<keepdims = 0>(h) on = IsNaN(m)"
+    model = loop("(float[6] x) => (float[] ys)", states, body, limit="k2", **CONSTANTS)
+    assert shapes(model) == [("steps", "6")]
+
+
+def test_growth_spreads_from_carry_to_carry_whatever_the_body_declares():
+    states = [f"float[1,6] {name} = x -> {following} -> {name}_last" for name, following in ("ab", "bc", "cd", "ee")]
+    signature = "(int64 n, float[1,6] x) => (float[?,6] a_last, float[?,6] e_last, int64[?,2] sizes)"
+    model = loop(signature, [*states, "int64[2] s -> sizes"], "d = Concat<axis = 0>(c, x) s = Shape(a)")
+    assert shapes(model)[:2] == [("?", "6"), ("1", "6")]
+    optimized(model, [{"n": np.array(n), "x": normal(1, 6)} for n in STEPS])
+
+
+def test_a_carry_whose_rank_changes_has_no_shape():
+    model = loop(
+        "(int64 n, float[6] x) => (float[] y)", ["float[] h = x -> g -> y"], "g = Unsqueeze(h, zero)", **CONSTANTS
+    )
+    assert shapes(model) == [None]
+
+
+def test_an_if_keeps_the_sizes_on_which_its_branches_agree():
+    model = parse("""g (bool c, float[N,6] x) => (float[] y) {
+        y = If(c) <then_branch = t () => (float[N,6] a) { a = Sin(x) },
+                   else_branch = e () => (float[N,6] b) { b = Concat<axis = 1>(x, x) }>
+    }""")
+    assert shapes(model) == [("N", "?")]
