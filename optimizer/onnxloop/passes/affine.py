@@ -186,4 +186,6 @@ def _keeps_last_axis(node: Node) -> bool:
     last = node.output.rank - 1
     if node.op == "Transpose":
         return permutation(node)[-1] == last
+    if node.op == "Gather":
+        return node.inputs[0].shape is not None and node.inputs[0].rank == last + 1 and axis_of(node, 0) != last
     return node.op == "Slice" and succeeds(windows, node) and last not in windows(node)

@@ -5,22 +5,24 @@ loop(slice x @ W) { h = Tanh(row + h @ R); stack h }   ->   RNN(x, W, R, h0)
 What else the body does stays there and reads the operator's output, so stacked layers leave one after another.
 """
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from onnxloop.graph.ir import ABSENT, Value, constant
 from onnxloop.graph.loop import Carry, Loop
 from onnxloop.graph.scalar import FLOAT32, INT32, INT64
-from onnxloop.graph.symbolic import Dim, Shape, at_most, product
+from onnxloop.graph.symbolic import Shape, at_most, product
+from onnxloop.journal import Settings
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.layout import can_reshape
 from onnxloop.ops.table import UnknownError, is_pure
 from onnxloop.passes.affine import Operand, is_float, uniform
 from onnxloop.passes.cell_matching import Cell, match_cell
+from onnxloop.passes.directions import unflipped
 from onnxloop.passes.known_carries import solve
 from onnxloop.passes.masks import Mask, masked_update, reads_only_under
 from onnxloop.passes.rewriting import Context
+
+_TINY = 64  # elements
 
 
 def recognize_cells(loop: Loop, build: Builder, context: Context) -> None:
@@ -35,12 +37,12 @@ def recognize_cells(loop: Loop, build: Builder, context: Context) -> None:
             if (cell := match_cell(loop, hidden, mask, new)) is None:
                 continue
             twins = [carry for carry in loop.carries if mask and _is_twin(loop, carry, hidden)]
-            _require_operator(loop, cell, mask, context)
+            _require_operator(loop, cell, mask, context.settings)
             _require_private(loop, cell, twins, mask, new)
         except UnknownError as reason:
             context.declined(new.producer or loop, str(reason))
             continue
-        rows, *memory = _Layer(loop, cell, mask).guarded(build)
+        rows, *memory = _Layer(loop, cell, mask, build).results()
         for carry, final in zip(cell.states[1:], memory, strict=True):
             carry.final.replace_with(final)
         for carry in [hidden, *twins]:
@@ -61,14 +63,16 @@ def _inputs(cell: Cell) -> list[Operand]:
     return [operand for operand in cell.gates[0].products if operand.path is not None]
 
 
-def _require_operator(loop: Loop, cell: Cell, mask: Mask | None, context: Context) -> None:
+def _require_operator(loop: Loop, cell: Cell, mask: Mask | None, settings: Settings) -> None:
     state = cell.states[0].current
     if not loop.counted or not is_pure(loop):
         raise UnknownError("the loop may stop early or has side effects")
     if state.dtype != FLOAT32:
         raise UnknownError(f"ONNX Runtime has no {cell.op} for {state.dtype}")
-    if mask and context.settings.for_kernels:
+    if mask and settings.for_kernels:
         raise UnknownError("a kernel applies the mask itself")
+    if cell.op == "RNN" and not (settings.small or settings.for_kernels or at_most(product(state.shape), _TINY)):
+        raise UnknownError("ONNX Runtime's RNN is slower than the loop unless the state is tiny")
     leading, flat = (loop.trips, *state.shape[:-1]), (loop.trips, product(state.shape[:-1]))
     shapes = [(path[-1].output if path else value).shape[:-1] for value, path in _inputs(cell)]
     if not shapes or any(shape != leading for shape in shapes):
@@ -95,39 +99,35 @@ def _require_private(loop: Loop, cell: Cell, twins: list[Carry], mask: Mask | No
             pending += [x for x in node.reads() if not (masks_it and x is new)]
 
 
-@dataclass
 class _Layer:
-    """Builds the hidden state after each step, then the last cell state."""
+    def __init__(self, loop: Loop, cell: Cell, mask: Mask | None, build: Builder):
+        self.loop, self.cell, self.mask, self.build = loop, cell, mask, build
+        self.shape: Shape = cell.states[0].current.shape
+        self.batch = product(self.shape[:-1])
+        self.parts = []
+        for value, path in _inputs(cell):
+            for node in path or ():
+                (value,) = build.like(node, [value, *node.inputs[1:]])
+            self.parts.append(value)
+        forwards = [] if mask else [x for part in self.parts if (x := unflipped(part, 0, build))]
+        self.reverse = len(forwards) == len(self.parts)
+        if self.reverse:
+            self.parts = forwards
 
-    loop: Loop
-    cell: Cell
-    mask: Mask | None
-
-    @property
-    def shape(self) -> Shape:
-        return self.cell.states[0].current.shape
-
-    @property
-    def batch(self) -> Dim:
-        return product(self.shape[:-1])
-
-    def guarded(self, build: Builder) -> list[Value]:
-        """On an empty input ONNX Runtime's operators forget the initial state or abort."""
-        count = self.loop.trips * self.batch
-        if at_most(1, count):
-            return self._run(build)
-        hidden, *memory = (carry.initial for carry in self.cell.states)
-        runs = build.op("Greater", build.size(count), constant(0))
-        return build.choose(runs, self._run, lambda inside: [inside.repeat(hidden, self.loop.trips), *memory])
+    def results(self) -> list[Value]:
+        """The hidden state after each step, then the last cell state."""
+        build, steps = self.build, self.loop.trips
+        if at_most(1, steps * self.batch):
+            rows, *memory = self._run(build)
+        else:  # on an empty input ONNX Runtime's operators forget the initial state or abort
+            start, *starts = (carry.initial for carry in self.cell.states)
+            runs = build.op("Greater", build.size(steps * self.batch), constant(0))
+            rows, *memory = build.choose(runs, self._run, lambda inside: [inside.repeat(start, steps), *starts])
+        return [build.flip(rows) if self.reverse else rows, *memory]
 
     def _run(self, build: Builder) -> list[Value]:
         steps, width = self.loop.trips, self.shape[-1]
-        parts = []
-        for value, path in _inputs(self.cell):
-            for node in path or ():
-                (value,) = build.like(node, [value, *node.inputs[1:]])
-            parts.append(value)
-        x = build.concat(parts, -1)
+        x = build.concat(self.parts, -1)
         x = build.reshape(x, (steps, self.batch, x.shape[-1]))
         starts = [build.unsqueeze(build.reshape(c.initial, (self.batch, width)), [0]) for c in self.cell.states]
         if self.mask:
@@ -162,6 +162,8 @@ class _Layer:
 
         biases = [form.bias for form in cell.gates] + [np.zeros(width)] * len(cell.gates)
         attrs: dict = {"hidden_size": width, "activations": cell.activations}
+        if self.reverse:
+            attrs["direction"] = "reverse"
         if cell.bias_under_reset is not None:
             biases[-1], attrs["linear_before_reset"] = cell.bias_under_reset, 1
         inputs = [x, weights(_inputs(cell)), weights([Operand(cell.states[0].current)])]

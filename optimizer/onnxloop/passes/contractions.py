@@ -1,7 +1,7 @@
 """Sums of products become MatMul, which runtimes have tuned far more than anything else.
 
 loop { ReduceSum(S[K,N] * k[K,1], axis 0) }   ->   loop { k[1,K] @ S }
-Conv(x[B,C,4], W)                              ->   Flatten(x) @ a matrix that holds W at each position
+Conv(x[B,C,4], W)                              ->   for each output position, its window of x @ W
 """
 
 import numpy as np
@@ -14,9 +14,7 @@ from onnxloop.passes.rewriting import Context
 from onnxloop.passes.steps import only_reader, reduced_axes, step_of
 
 _FEWEST_ELEMENTS = 256  # of each matrix: runtimes multiply a stack of matrices one at a time
-_MOST_POSITIONS = 8  # of a Conv's output: with more, its own product is wide enough
-_MOST_WASTE = 2  # how many times the Conv's arithmetic the matrix may take
-_MOST_WEIGHTS = 2**19
+_MOST_POSITIONS = 4  # of a Conv's output: with more, its own product is wide enough
 
 
 def contract(node: Node, build: Builder, context: Context) -> None:
@@ -58,27 +56,21 @@ def _conv_as_product(node: Node, build: Builder) -> Value | None:
         or attrs.get("auto_pad", "NOTSET") != "NOTSET"
     ):
         return None
-    batch, channels, length = x.shape
-    filters, positions = node.output.shape[1:]
-    if (
-        not all(isinstance(size, int) and size for size in (channels, length, positions))
-        or channels != weights.shape[1]
-    ):
+    (batch, channels, length), positions = x.shape, node.output.shape[2]
+    if not isinstance(length, int) or positions not in range(1, _MOST_POSITIONS + 1) or channels != weights.shape[1]:
         return None
-    if positions > _MOST_POSITIONS or length > _MOST_WASTE * weights.shape[2]:
-        return None
-    if channels * length * filters * positions > max(_MOST_WEIGHTS, weights.size):
-        return None
-    matrix = np.zeros((channels, length, filters, positions), weights.dtype)
-    (stride,), (dilation,), (before, _) = (
-        attrs.get("strides", [1]),
-        attrs.get("dilations", [1]),
-        attrs.get("pads", [0, 0]),
+    (stride,), (dilation,) = attrs.get("strides", [1]), attrs.get("dilations", [1])
+    reads = (
+        np.add.outer(np.arange(positions) * stride, np.arange(weights.shape[2]) * dilation) - attrs.get("pads", [0])[0]
     )
-    for position, tap in np.ndindex(positions, weights.shape[2]):
-        if 0 <= (at := position * stride + tap * dilation - before) < length:
-            matrix[:, at, :, position] = weights[:, :, tap].T
-    flat = build.reshape(x, (batch, channels * length))
-    result = build.op("MatMul", flat, constant(matrix.reshape(channels * length, -1), FLOAT32))
-    result = build.reshape(result, node.output.shape)
-    return build.op("Add", result, build.unsqueeze(node.inputs[2], [1])) if node.input(2) else result
+    inside = (reads >= 0) & (reads < length)
+    if not weights.size or not inside.any(1).all():
+        return None
+    frames, results = build.move_axis(x, 2, 1), []
+    for places, taps in zip(reads.tolist(), inside, strict=True):
+        first, count = places[taps.argmax()], int(taps.sum())
+        window = build.slice(frames, 1, first, first + count * dilation, dilation)
+        matrix = constant(weights[:, :, taps].T.reshape(count * channels, -1), FLOAT32)
+        results.append(build.op("MatMul", build.reshape(window, (batch, count * channels)), matrix))
+    result = build.reshape(build.concat(results, 1), (batch, positions, len(weights)))
+    return build.move_axis(build.op("Add", result, node.inputs[2]) if node.input(2) else result, 1, 2)

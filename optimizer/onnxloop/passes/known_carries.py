@@ -6,7 +6,6 @@ loop(slice x) { y = row - last; next last = row }   ->   loop(slice x, slice Con
 from onnxloop.graph.ir import Value, constant
 from onnxloop.graph.loop import UNLIMITED, Carry, Loop
 from onnxloop.ops.builder import Builder
-from onnxloop.ops.table import is_pure
 from onnxloop.passes.rewriting import Context
 
 
@@ -15,20 +14,6 @@ def slice_known_carries(loop: Loop, build: Builder, context: Context) -> None:
     if carry := next((c for c in loop.carries if c.next in sources and loop.keeps_shape(c)), None):
         solve(loop, carry, sources[carry.next], build)
         context.done(loop, "sliced a carry that only delays an input")
-    elif loop.counted and not any(carry.current.users for carry in loop.carries):
-        _free_last_values(loop, build, context)
-
-
-def _free_last_values(loop: Loop, build: Builder, context: Context) -> None:
-    """Results that every step overwrites need only the last step."""
-    if not loop.carries or loop.stacks or not loop.always_runs or loop.trips == 1 or not is_pure(loop):
-        return
-    last = loop.trips - 1
-    loop.index.replace_with(build.size(last))
-    loop.count.replace_with(build.size(loop.trips))
-    ends = [part._replace(source=build.slice(part.source, 0, last, last + 1)) for part in loop.slices]
-    loop.update(limit=constant(1), slices=ends)
-    context.done(loop, "kept only the last step of a loop that carries nothing")
 
 
 def solve(loop: Loop, carry: Carry, rows: Value, build: Builder) -> Value:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from onnxloop.graph.ir import Graph, Node, Value, constant
 from onnxloop.graph.loop import Carry, Loop
 from onnxloop.graph.scalar import FLOAT32, FLOAT64, INT32, INT64
-from onnxloop.graph.symbolic import Dim, Shape, at_most, ceildiv, product
+from onnxloop.graph.symbolic import Dim, Shape, at_most, product
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.infer import infer
 from onnxloop.passes.known_carries import solve
@@ -139,18 +139,20 @@ class _Recurrence:
         finite = build.op("Less", build.op("Abs", total), constant(float("inf"), FLOAT32))
         return build.choose(finite, lambda _: [rows], self._plain)
 
-    def _in_blocks(self, value: Value, blocks: Dim, build: Builder) -> Value:
-        """By the step within a block, then by block; an invariant is the same in all blocks."""
+    def _in_blocks(self, value: Value, places: Value, build: Builder) -> Value:
+        """By the step within a block, then by block; an invariant is the same in all. The last step fills up."""
         shape: Shape = (1,) * (self.carry.current.rank - value.rank) + value.shape
         if not (source := self._at_all_steps(value)):
             return build.expand(value, (_BLOCK, 1, *shape))
-        filler = build.full((blocks * _BLOCK - self.loop.trips, *value.shape), 0, FLOAT32)
-        return build.move_axis(build.reshape(build.concat([source, filler], 0), (blocks, _BLOCK, *shape)), 0, 1)
+        return build.op("Gather", build.padded(source, len(shape) + 1), places)
 
     def _blocked(self, build: Builder) -> Value:
         steps, shape = self.loop.trips, self.carry.current.shape
-        blocks = ceildiv(steps, _BLOCK)
-        decays, drives = (self._in_blocks(value, blocks, build) for value in (self.decay, self.drive))
+        firsts = build.op("Range", constant(0), build.size(steps), constant(_BLOCK))
+        (blocks,) = firsts.shape
+        places = build.op("Add", constant([[step] for step in range(_BLOCK)]), firsts)
+        places = build.op("Min", places, build.size(steps - 1))
+        decays, drives = (self._in_blocks(value, places, build) for value in (self.decay, self.drive))
 
         def from_zero(inside: Builder, states: list[Value], rows: list[Value]) -> tuple[list[Value], list[Value]]:
             # In float32 the rounding of a slow decay would pile up from block to block.
@@ -167,4 +169,7 @@ class _Recurrence:
         whole[0] = build.expand(whole[0], (blocks, *whole[0].shape[1:]))
         (entries,) = _scan(build, blocks, [build.cast(self.carry.initial, FLOAT64)], whole, across)
         rows = _advance(build, build.cast(gains, FLOAT32), build.cast(entries, FLOAT32), sums)
-        return build.slice(build.reshape(build.move_axis(rows, 0, 1), (blocks * _BLOCK, *shape)), 0, 0, steps)
+        step, size = build.range(0, 1, steps), constant(_BLOCK)
+        within = build.op("Mul", build.op("Mod", step, size), build.size(blocks))
+        places = build.op("Add", within, build.op("Div", step, size))
+        return build.op("Gather", build.reshape(rows, (blocks * _BLOCK, *shape)), places)

@@ -4,7 +4,6 @@ loop(12) { loop(8) { h = f(h) } }   ->   loop(96) { h = f(h) }
 """
 
 from onnxloop.graph.loop import Carry, Loop
-from onnxloop.graph.symbolic import at_most
 from onnxloop.ops.builder import Builder
 from onnxloop.passes.rewriting import Context, after
 
@@ -18,7 +17,7 @@ def flatten_nest(outer: Loop, build: Builder, context: Context) -> None:
     loops = outer, inner
     if any(loop.slices or loop.stacks or loop.index.users or loop.count.users for loop in loops):
         return
-    if not isinstance(inner.trips, int) or not at_most(outer.trips, 2**48) or inner.trips > 2**14:  # no overflow
+    if not build.sees(inner.trips):
         return
     carries = [_threaded(outer, inner, carry) for carry in inner.carries]
     if len(carries) != len(outer.carries) or {carry and carry.final for carry in carries} != set(outer.outputs[1:]):

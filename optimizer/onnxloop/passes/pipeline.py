@@ -18,11 +18,13 @@ from onnxloop.passes.common import share_common
 from onnxloop.passes.contractions import contract
 from onnxloop.passes.counters import count_steps
 from onnxloop.passes.dead_code import remove_dead
+from onnxloop.passes.directions import join_directions
 from onnxloop.passes.fold import fold
 from onnxloop.passes.gates import merge_gates
 from onnxloop.passes.hoist import hoist_invariants
 from onnxloop.passes.known_branch import take_known_branch
 from onnxloop.passes.known_carries import slice_known_carries
+from onnxloop.passes.last_values import finish_last_values
 from onnxloop.passes.linear_scans import scan_linear
 from onnxloop.passes.log_sums import expand_log_sums
 from onnxloop.passes.merge_loops import merge_loops
@@ -33,6 +35,7 @@ from onnxloop.passes.reshapes import cancel_reshapes
 from onnxloop.passes.rewriting import Context, GraphPass, each_loop, each_node
 from onnxloop.passes.rows import join_rows
 from onnxloop.passes.sequences import flatten_sequences
+from onnxloop.passes.signs import absorb_negation
 from onnxloop.passes.simplify import simplify
 from onnxloop.passes.slices import slice_inputs
 from onnxloop.passes.speculate import speculate
@@ -84,14 +87,17 @@ PASSES = (
     Pass("batch-inputs", Stage.MOTION, each_loop(batch_inputs), "Do work on the inputs for all steps at once."),
     Pass("batch-outputs", Stage.MOTION, each_loop(batch_outputs), "Do work on the outputs for all steps at once."),
     Pass("known-carries", Stage.MOTION, each_loop(slice_known_carries), "Remove carries that only delay an input."),
+    Pass("last-values", Stage.MOTION, each_loop(finish_last_values), "Compute once what each step overwrites."),
     Pass("split-products", Stage.MOTION, each_node(split_product), "Split a product over a concatenation."),
     Pass("cells", Stage.RECURRENCES, each_loop(recognize_cells), "Replace a cell by LSTM, GRU or RNN."),
+    Pass("directions", Stage.RECURRENCES, join_directions, "Join a forward and a reverse recurrent operator."),
     Pass("linear-scans", Stage.RECURRENCES, each_loop(scan_linear), "Use CumSum, or scan in blocks."),
     Pass("merge-products", Stage.STEPS, each_node(merge_products), "Merge products that share an operand."),
     Pass("gates", Stage.STEPS, each_node(merge_gates), "Apply one operator across adjacent gates."),
     Pass("fold-products", Stage.STEPS, each_node(fold_into_product), "Fold biases and scales into products."),
     Pass("contractions", Stage.STEPS, each_node(contract), "Turn multiply-and-sum and short Convs into MatMul."),
     Pass("log-sums", Stage.STEPS, each_loop(expand_log_sums), "Spell out ReduceLogSumExp in vectorized operators."),
+    Pass("signs", Stage.STEPS, each_node(absorb_negation), "Subtract instead of negating and adding."),
     Pass("reshapes", Stage.STEPS, each_loop(cancel_reshapes), "Cancel reshapes around elementwise operators."),
     Pass("merge-loops", Stage.STEPS, merge_loops, "Merge independent loops with equal trip counts."),
     Pass("unroll", Stage.UNROLL, each_loop(unroll), "Unroll loops of one step, or all on request."),
