@@ -11,12 +11,14 @@ from onnxloop.graph.save import save
 from onnxloop.journal import Entry, Journal, Settings
 from onnxloop.kernels import cells
 from onnxloop.kernels.cpu.source import cpu_source
+from onnxloop.kernels.cuda.nvrtc import compile_images
+from onnxloop.kernels.cuda.source import cuda_source, embedded
 from onnxloop.kernels.fuse import fuse
 from onnxloop.kernels.groups import find_groups, is_size
 from onnxloop.kernels.ir import Program
 from onnxloop.kernels.lower import lower
 from onnxloop.kernels.outline import Region, mark, outline, results_of
-from onnxloop.kernels.targets import TARGETS, host_target
+from onnxloop.kernels.targets import CUDA, TARGETS, host_target
 from onnxloop.kernels.toolchain import build_library, native_files
 from onnxloop.ops.infer import infer_graph
 from onnxloop.ops.table import UnknownError
@@ -36,6 +38,7 @@ class Compiled:
     suffix: str
     sources: dict[str, str] = field(default_factory=dict)
     runs_here: bool = True
+    capturable: bool = True  # no CUDA kernel waits for the device, so a run can be replayed as a CUDA graph
 
 
 def compile_model(proto: onnx.ModelProto, settings: Settings, journal: Journal, target: str | None = None) -> Compiled:
@@ -46,8 +49,13 @@ def compile_model(proto: onnx.ModelProto, settings: Settings, journal: Journal, 
     if not programs:
         return Compiled(model, None, platform.suffix)
     sources = {variant: cpu_source(programs, variant) for variant in platform.variants}
-    texts = {f"kernels_{variant.name}.c": text for variant, text in sources.items()} | native_files()
-    return Compiled(model, build_library(sources, platform), platform.suffix, texts, platform == host_target())
+    texts, capturable = {f"kernels_{variant.name}.c": text for variant, text in sources.items()}, True
+    if settings.device == "cuda":
+        device, host, capturable = cuda_source(programs)
+        texts |= {"kernels.cu": device, "kernels_cuda.c": host}
+        sources[CUDA] = host + embedded(compile_images(device))
+    library = build_library(sources, platform)
+    return Compiled(model, library, platform.suffix, texts | native_files(), platform == host_target(), capturable)
 
 
 def extract_kernels(

@@ -5,7 +5,7 @@ from itertools import takewhile
 
 import onnx
 
-from onnxloop.graph.symbolic import Symbol, estimate, product, symbols
+from onnxloop.graph.symbolic import estimate, product, symbols
 from onnxloop.kernels.ir import CAPACITY, Block, Buffer, Check, Program, Role, Steps, buffers_in
 from onnxloop.kernels.render import Renderer, c_type
 
@@ -104,16 +104,21 @@ class Host(Renderer):
         super().steps(steps)
         self.allocate_outputs()
 
-    def acquire(self, buffers: Sequence[Buffer], copies: dict[Buffer, Symbol] | None = None) -> None:
-        """One block of working memory for all of `buffers`."""
-        if not buffers:
-            return
-        self.line("i64 bytes = 0;")
+    def lay_out(self, buffers: Sequence[Buffer]) -> tuple[str, list[str]]:
+        """The bytes that `buffers` need together, and the offset of each."""
+        self.line(f"i64 {(total := self.fresh('bytes'))} = 0;")
         offsets = []
         for buffer in buffers:  # in floating point, where a product of sizes cannot wrap around
             fixed = product(size for size in buffer.shape if isinstance(size, int)) * buffer.dtype.itemsize
             sizes = [f"(f64)max_i64({self.dim(size)}, 0)" for size in buffer.shape if not isinstance(size, int)]
-            offsets.append(self.define("i64", f"reserve(&bytes, {' * '.join([str(fixed), *sizes])})", "offset"))
-        self.fail_if("bytes >= TOO_LARGE || !(memory = call->acquire(call, bytes))", "out of memory")
-        for buffer, offset in zip(buffers, offsets, strict=True):
-            self.line(f"{self.pointer(buffer, True)} = ({c_type(buffer.dtype)} *)(memory + {offset});")
+            offsets.append(self.define("i64", f"reserve(&{total}, {' * '.join([str(fixed), *sizes])})", "offset"))
+        self.fail_if(f"{total} >= TOO_LARGE", "out of memory")
+        return total, offsets
+
+    def acquire(self, buffers: Sequence[Buffer]) -> None:
+        """One block of working memory for all of `buffers`."""
+        if buffers:
+            total, offsets = self.lay_out(buffers)
+            self.fail_if(f"!(memory = call->acquire(call, {total}))", "out of memory")
+            for buffer, offset in zip(buffers, offsets, strict=True):
+                self.line(f"{self.pointer(buffer, True)} = ({c_type(buffer.dtype)} *)(memory + {offset});")

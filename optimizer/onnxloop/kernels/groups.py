@@ -16,6 +16,7 @@ from onnxloop.passes.rewriting import Context
 _FEWEST_OPERATORS = 3  # in a group without a loop
 _MOST_NODES = 1500  # beyond this, compiling takes minutes
 _LARGEST_WEIGHTS = 2**18  # elements of a product outside a loop; ONNX Runtime blocks larger ones for the cache
+_VIEWS = ("Identity", "Squeeze", "Transpose", "Unsqueeze")
 _PRODUCTS = ("Conv", "Einsum", "Gemm", "MatMul")
 
 
@@ -179,6 +180,8 @@ def _components(graph: Graph, eligible: Callable[[Node], bool]) -> list[list[Nod
 
 def _size_sources(node: Node) -> set[Node]:
     """The nodes whose results decide the shapes that `node` works with."""
+    if node.op in _VIEWS:  # they need no memory, so their sizes may become known late
+        return set()
     parts = [node, *(inner for body in node.bodies for inner in body.walk())]
     values = (value for part in parts for value in (*part.inputs, *part.outputs) if value)
     origins = (symbol.origin[0] for value in values for symbol in symbols(*value.shape))

@@ -12,7 +12,7 @@ import numpy as np
 
 from onnxloop.graph import scalar
 from onnxloop.graph.scalar import BOOL, FLOAT16, FLOAT32, TRUE, Expr, Lookup
-from onnxloop.graph.symbolic import Atom, Call, Dim, Symbol, at_most, terms_of
+from onnxloop.graph.symbolic import Atom, Call, Dim, Symbol, at_most, estimate, product, terms_of
 from onnxloop.kernels.ir import (
     Block,
     Branch,
@@ -108,6 +108,9 @@ class Renderer:
     def define(self, type_name: str, text: str, prefix: str = "v") -> str:
         self.line(f"const {type_name} {(name := self.fresh(prefix))} = {text};")
         return name
+
+    def local(self, buffer: Buffer, prefix: str = "") -> None:
+        self.line(f"{prefix}{c_type(buffer.dtype)} {self.name(buffer)}[{max(estimate(product(buffer.shape)), 1)}];")
 
     def pointer(self, buffer: Buffer, writable: bool) -> str:
         return f"{'' if writable else 'const '}{c_type(buffer.dtype)} *__restrict {self.name(buffer)}"
@@ -267,9 +270,12 @@ class Renderer:
         with self.scope():
             self.line(f"{taken} = {self.scalar(branch.condition)};")
         with self.scope(f"if ({taken})"):
-            self.block(branch.then)
+            self.arm(branch, branch.then)
         with self.scope("else"):
-            self.block(branch.otherwise)
+            self.arm(branch, branch.otherwise)
+
+    def arm(self, branch: Branch, block: Block) -> None:
+        self.block(block)
 
     def tile(self, tile: Tile) -> None:
         with self.loops([tile.index], "piece"):

@@ -29,6 +29,7 @@ AVX512 = Variant(
     "avx512", 16, 32, (*AVX2.flags, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mprefer-vector-width=512")
 )
 NEON = Variant("neon", 4, 32, ())
+CUDA = Variant("cuda", 1, 0, ())  # the host code that launches the device's kernels; it joins any target
 
 # -Bsymbolic keeps a library's glue on its own kernels when another library's tables are visible too.
 _ELF = ("-Wl,-Bsymbolic", "-Wl,-z,defs", "-Wl,--build-id=none")

@@ -43,6 +43,7 @@ class Cut(NamedTuple):
     unit: Statement
     axis: Symbol
     length: int
+    joins: Callable[[Statement], bool] = lambda _: True  # which neighbours may come along
 
     @property
     def parallel(self) -> bool:
@@ -84,6 +85,29 @@ def alone(nest: Nest, axis: Symbol, length: int) -> Tile:
     return _apply([nest], _Alignment({nest: axis}, {}, set()), Cut(nest, nest, axis, length), set())
 
 
+def enclosed(block: Block, seed: Statement, joins: Callable[[Statement], bool]) -> Block:
+    """`seed` and the neighbours that may come along as a tile of one piece, so that they have buffers of their own."""
+    members = [seed]
+    for other in (*reversed(block), *block):
+        grown = [statement for statement in block if statement in members or statement is other]
+        if joins(other) and any(_share(other, member) for member in members) and _around(block, grown):
+            members = grown
+    before, after = _around(block, members) or ([], [])
+    return (*before, Tile(Symbol("piece", limit=1), 1, 1, None, tuple(members), parallel=True), *after)
+
+
+def homes(block: Block, home: Tile | None = None) -> dict[Buffer, Tile | None]:
+    """The innermost parallel tile that holds all uses of each scratch buffer."""
+    users = Counter(buffer for statement in block for buffer in statement.buffers)
+    found = {buffer: home for buffer in users if buffer.is_scratch}
+    for statement in block:
+        inner = statement if isinstance(statement, Tile) and statement.parallel else home
+        found |= {
+            buffer: tile for buffer, tile in homes(sum(statement.blocks, ()), inner).items() if users[buffer] == 1
+        }
+    return found
+
+
 def state_axes(steps: Steps) -> Iterator[tuple[Nest, Symbol, Buffer]]:
     """The axes of a loop's states, each with a nest that runs over it; the largest states first."""
     stores = [(nest, target) for nest in steps.body if isinstance(nest, Nest) for target in nest.targets]
@@ -109,7 +133,7 @@ def _try(block: Block, cut: Cut, outside: frozenset[Buffer]) -> Block | None:
 def _grow(
     block: Block, members: list[Statement], other: Statement, cut: Cut
 ) -> tuple[list[Statement], _Alignment] | None:
-    if other in members or not any(_share(other, member) for member in members):
+    if other in members or not cut.joins(other) or not any(_share(other, member) for member in members):
         return None
     grown = [statement for statement in block if statement in members or statement is other]
     if _around(block, grown) is None or (alignment := _align(grown, cut)) is None:

@@ -18,7 +18,7 @@ from pathlib import Path
 import platformdirs
 
 from onnxloop.errors import OnnxloopError, one_line
-from onnxloop.kernels.targets import Target, Variant, host_target
+from onnxloop.kernels.targets import CUDA, Target, Variant, host_target
 
 NATIVE = Path(__file__).parent / "native"
 FLAGS = (
@@ -77,10 +77,12 @@ def native_files() -> dict[str, str]:
 def build_library(sources: Mapping[Variant, str], target: Target) -> bytes:
     """A custom-op library from the source of each variant, for some or all of the target's variants."""
     compiler, native = compiler_for(target), native_files()
-    variants = sorted(sources, key=target.variants.index)
+    variants = sorted(sources, key=lambda variant: variant.name)
     files = native | {f"{variant.name}.c": sources[variant] for variant in variants}
     units = {variant.name: variant.flags for variant in variants}
     glue_flags = tuple(f"-DWITH_{variant.name}" for variant in variants)
+    units |= {"driver": ()} if CUDA in sources else {}
+    libraries = ["-lm", *["-ldl"] * (CUDA in sources and target.suffix == ".so")]
     setting = (compiler.command[1:], compiler.version, FLAGS, target)
 
     def build(folder: Path) -> bytes:
@@ -92,11 +94,11 @@ def build_library(sources: Mapping[Variant, str], target: Target) -> bytes:
             (folder / name).write_bytes(text.encode())
         with ThreadPoolExecutor() as pool:
             compiled = pool.map(compile_unit, units, units.values())
-            glue = _cached((setting, native, glue_flags), ".o", lambda: compile_unit("glue", glue_flags))
+            glue = cached((setting, native, glue_flags), ".o", lambda: compile_unit("glue", glue_flags))
             list(compiled)
         (folder / "glue.o").write_bytes(glue)
         library, objects = f"kernels{target.suffix}", [f"{name}.o" for name in ("glue", *units)]
-        compiler.run(["-shared", "-O2", *target.link_flags, *objects, "-lm", "-o", library], folder)
+        compiler.run(["-shared", "-O2", *target.link_flags, *objects, *libraries, "-o", library], folder)
         return (folder / library).read_bytes()
 
     def build_in_scratch() -> bytes:
@@ -106,14 +108,14 @@ def build_library(sources: Mapping[Variant, str], target: Target) -> bytes:
         except OSError as error:
             raise OnnxloopError(f"cannot build the kernels: {one_line(error)}") from None
 
-    return _cached((setting, files), target.suffix, build_in_scratch)
+    return cached((setting, files), target.suffix, build_in_scratch)
 
 
 def cache_folder() -> Path:
     return Path(os.environ.get("ONNXLOOP_CACHE") or platformdirs.user_cache_dir("onnxloop"))
 
 
-def _cached(key: object, suffix: str, make: Callable[[], bytes]) -> bytes:
+def cached(key: object, suffix: str, make: Callable[[], bytes]) -> bytes:
     """An entry ends in its own digest, so one that a crash or a full disk damaged is made again."""
     path = cache_folder() / f"{hashlib.sha256(repr(key).encode()).hexdigest()}{suffix}"
     with suppress(OSError):

@@ -1,6 +1,5 @@
 """The C file of one CPU variant."""
 
-from collections import Counter
 from collections.abc import Iterable
 
 from onnxloop.graph.symbolic import estimate, symbols
@@ -8,9 +7,9 @@ from onnxloop.kernels.cost import work
 from onnxloop.kernels.cpu.nests import NestRenderer
 from onnxloop.kernels.cpu.schedule import schedule
 from onnxloop.kernels.entry import ALIGNMENT, Host, describe, table
-from onnxloop.kernels.ir import Block, Buffer, Nest, Program, Role, Statement, Symbol, Tile, buffers_in, extent, walk
-from onnxloop.kernels.render import c_type
+from onnxloop.kernels.ir import Buffer, Nest, Program, Role, Statement, Symbol, Tile, extent, walk
 from onnxloop.kernels.targets import Variant
+from onnxloop.kernels.tiling import homes
 
 _STACK_BYTES = 2**15  # for each function's small buffers, which the C compiler may keep in registers
 _INLINED_WORK = 3000
@@ -40,7 +39,7 @@ class _File:
         return self.names[text]
 
     def kernel(self, name: str, program: Program) -> None:
-        self.homes = _homes(program.body, None)
+        self.homes = homes(program.body)
         setup = _Function(self)
         setup.bind_constants(program, writable=True)
         setup.check_shapes(program, Role.WEIGHT)
@@ -52,17 +51,6 @@ class _File:
         run.block(body)
         self.parts += [setup.function(f"static const char *{name}_setup(Call *call)")]
         self.parts += [run.function(f"static const char *{name}_run(Call *call)"), describe(name, program)]
-
-
-def _homes(block: Block, home: Tile | None) -> dict[Buffer, Tile | None]:
-    """The innermost parallel tile that holds all uses of each scratch buffer."""
-    users = Counter(buffer for statement in block for buffer in statement.buffers)
-    homes = {buffer: home for buffer in buffers_in(block) if buffer.is_scratch}
-    for statement in block:
-        inner = statement if isinstance(statement, Tile) and statement.parallel else home
-        own = {b: tile for b, tile in _homes(sum(statement.blocks, ()), inner).items() if users[b] == 1}
-        homes |= own
-    return homes
 
 
 class _Function(Host):
@@ -78,8 +66,7 @@ class _Function(Host):
         own = [buffer for buffer, tile in self.file.homes.items() if tile is home]
         for buffer in sorted(own, key=lambda buffer: estimate(buffer.bytes)):
             if isinstance(size := buffer.bytes, int) and (room := room - size) >= 0:
-                count = max(size // buffer.dtype.itemsize, 1)
-                self.line(f"_Alignas({ALIGNMENT}) {c_type(buffer.dtype)} {self.name(buffer)}[{count}];")
+                self.local(buffer, f"_Alignas({ALIGNMENT}) ")
             else:
                 large.append(buffer)
         self.acquire(large)

@@ -17,7 +17,3 @@ static inline int64_t reserve(int64_t *total, double bytes) {
 static inline void report(const char **slot, const char *error) {
     if (error) __atomic_store_n(slot, error, __ATOMIC_RELAXED);
 }
-
-#define INFINITE __builtin_inff()
-#define NOT_A_NUMBER __builtin_nanf("")
-static inline int64_t broadcast_i64(int64_t a, int64_t b) { return a == 1 ? b : a; }

@@ -8,4 +8,4 @@
 #define EXPORT __attribute__((visibility("default")))
 #endif
 
-EXPORT extern const Kernel *const kernels_avx512[], *const kernels_avx2[], *const kernels_neon[];
+EXPORT extern const Kernel *const kernels_avx512[], *const kernels_avx2[], *const kernels_neon[], *const kernels_cuda[];

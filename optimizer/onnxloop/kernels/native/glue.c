@@ -7,15 +7,8 @@
 #include <string.h>
 
 #include "exports.h"
+#include "lock.h"
 #include "ort_api.h"
-
-#ifdef _WIN32
-__declspec(dllimport) int SwitchToThread(void);
-#define yield_thread SwitchToThread
-#else
-#include <sched.h>
-#define yield_thread sched_yield
-#endif
 
 enum { ALIGNMENT = 64, SPARE_BYTES = 256, FIRST_CAPACITY = 256, CAPACITY_GROWTH = 4 };
 
@@ -23,14 +16,6 @@ enum { ALIGNMENT = 64, SPARE_BYTES = 256, FIRST_CAPACITY = 256, CAPACITY_GROWTH 
 
 static const OrtApi *ort;
 static bool has_shape_reference;
-
-typedef atomic_bool Lock;
-
-static void lock(Lock *held) {
-    while (atomic_exchange_explicit(held, true, memory_order_acquire)) yield_thread();
-}
-
-static void unlock(Lock *held) { atomic_store_explicit(held, false, memory_order_release); }
 
 static OrtStatus *out_of_memory(void) { return ort->CreateStatus(ORT_FAIL, "onnxloop: out of memory"); }
 
@@ -64,7 +49,9 @@ static void free_blocks(Block *block) {
 typedef struct {
     const Kernel *kernel;
     size_t total_rank; // of the inputs
-    Block *constants, *blocks;
+    OrtAllocator *device; // NULL on the CPU
+    void *constants;
+    Block *blocks;
     Lock setup_lock, blocks_lock;
     atomic_bool ready;
     _Atomic int64_t capacity;
@@ -116,6 +103,22 @@ static void release(Call *call, void *memory) {
     ((Block *)memory - 1)->user = NULL;
     frame->held--;
     unlock(&frame->instance->blocks_lock);
+}
+
+// ONNX Runtime's arena knows the stream of a scratch buffer, and lends it to no other while work on it is pending.
+static void *acquire_on_device(Call *call, int64_t bytes) {
+    Frame *frame = (Frame *)call;
+    OrtAllocator *device = frame->instance->device;
+    void *memory = NULL;
+    if (!call->stream) return device->Alloc(device, bytes + 1);
+    OrtStatus *status = ort->KernelContext_GetScratchBuffer(frame->context, device->Info(device), bytes + 1, &memory);
+    if (status) ort->ReleaseStatus(status);
+    return memory;
+}
+
+static void release_on_device(Call *call, void *memory) {
+    OrtAllocator *device = ((Frame *)call)->instance->device;
+    device->Free(device, memory);
 }
 
 // ---- Running
@@ -226,12 +229,17 @@ static OrtStatus *compute(void *state, OrtKernelContext *context) {
     int64_t room[instance->total_rank + 1];
     TRY(gather(kernel, context, inputs, shapes, room));
     Frame frame = {
-        .call = {.inputs = (const void *const *)inputs, .shapes = shapes, .constants = instance->constants + 1,
+        .call = {.inputs = (const void *const *)inputs, .shapes = shapes, .constants = instance->constants,
                  .capacity = instance->capacity, .output = output, .acquire = acquire, .release = release,
                  .parallel = parallel},
         .instance = instance,
         .context = context,
     };
+    if (instance->device) {
+        frame.call.acquire = acquire_on_device;
+        frame.call.release = release_on_device;
+        TRY(ort->KernelContext_GetGPUComputeStream(context, &frame.call.stream));
+    }
     const char *message = set_up(&frame);
     if (!message) message = run(&frame);
     return frame.status || !message ? frame.status : ort->CreateStatus(ORT_FAIL, message);
@@ -242,42 +250,60 @@ static OrtStatus *compute(void *state, OrtKernelContext *context) {
 typedef struct {
     OrtCustomOp base;
     const Kernel *kernel;
+    bool on_device;
 } Operator;
+
+#ifndef CUDA_PROVIDER // the tests have a stand-in driver whose device is the CPU
+#define CUDA_PROVIDER "CUDAExecutionProvider"
+#endif
+#define CPU_PROVIDER "CPUExecutionProvider"
 
 static const Kernel *kernel_of(const OrtCustomOp *op) { return ((const Operator *)op)->kernel; }
 static const char *name(const OrtCustomOp *op) { return kernel_of(op)->name; }
-static const char *provider(const OrtCustomOp *op) { return "CPUExecutionProvider"; }
+static bool on_device(const OrtCustomOp *op) { return ((const Operator *)op)->on_device; }
+static const char *provider(const OrtCustomOp *op) { return on_device(op) ? CUDA_PROVIDER : CPU_PROVIDER; }
 static size_t input_count(const OrtCustomOp *op) { return kernel_of(op)->input_count; }
 static size_t output_count(const OrtCustomOp *op) { return kernel_of(op)->output_count; }
 static int input_type(const OrtCustomOp *op, size_t i) { return kernel_of(op)->inputs[i].type; }
 static int output_type(const OrtCustomOp *op, size_t i) { return kernel_of(op)->outputs[i].type; }
 static int required(const OrtCustomOp *op, size_t i) { return 0; }
-static int default_memory(const OrtCustomOp *op, size_t i) { return 0; }
-
-static OrtStatus *create(const OrtCustomOp *op, const OrtApi *api, const OrtKernelInfo *info, void **state) {
-    const Kernel *kernel = kernel_of(op);
-    Instance *instance = malloc(sizeof *instance);
-    Block *constants = instance ? new_block(kernel->constant_bytes) : NULL;
-    if (!constants) {
-        free(instance);
-        return out_of_memory();
-    }
-    *instance = (Instance){
-        .kernel = kernel, .constants = constants, .ready = !kernel->setup, .capacity = FIRST_CAPACITY};
-    for (int i = 0; i < kernel->input_count; i++) instance->total_rank += kernel->inputs[i].rank;
-    *state = instance;
-    return NULL;
-}
+static int input_memory(const OrtCustomOp *op, size_t i) { return kernel_of(op)->inputs[i].on_host ? CPU_INPUT : 0; }
 
 static void destroy(void *state) {
     Instance *instance = state;
     if (!instance) return;
-    free_blocks(instance->constants);
+    if (instance->constants && instance->device) instance->device->Free(instance->device, instance->constants);
+    else if (instance->constants) free_blocks((Block *)instance->constants - 1);
+    if (instance->device) ort->ReleaseAllocator(instance->device);
     free_blocks(instance->blocks);
     free(instance);
 }
 
-static const OrtCustomOp CPU_OPERATOR = {
+static OrtStatus *allocate_constants(Instance *instance, const OrtKernelInfo *info, bool on_device) {
+    const int64_t bytes = instance->kernel->constant_bytes;
+    if (on_device) {
+        TRY(ort->KernelInfoGetAllocator(info, 0, &instance->device));
+        instance->constants = instance->device->Alloc(instance->device, bytes + 1);
+    } else {
+        Block *block = new_block(bytes);
+        instance->constants = block ? block + 1 : NULL;
+    }
+    return instance->constants ? NULL : out_of_memory();
+}
+
+static OrtStatus *create(const OrtCustomOp *op, const OrtApi *api, const OrtKernelInfo *info, void **state) {
+    const Kernel *kernel = kernel_of(op);
+    Instance *instance = malloc(sizeof *instance);
+    if (!instance) return out_of_memory();
+    *instance = (Instance){.kernel = kernel, .ready = !kernel->setup, .capacity = FIRST_CAPACITY};
+    for (int i = 0; i < kernel->input_count; i++) instance->total_rank += kernel->inputs[i].rank;
+    OrtStatus *status = allocate_constants(instance, info, on_device(op));
+    if (status) destroy(instance);
+    else *state = instance;
+    return status;
+}
+
+static const OrtCustomOp OPERATOR = {
     .version = OLDEST_API,
     .GetName = name,
     .GetExecutionProviderType = provider,
@@ -287,7 +313,7 @@ static const OrtCustomOp CPU_OPERATOR = {
     .GetOutputTypeCount = output_count,
     .GetInputCharacteristic = required,
     .GetOutputCharacteristic = required,
-    .GetInputMemoryType = default_memory,
+    .GetInputMemoryType = input_memory,
     .CreateKernelV2 = create,
     .KernelComputeV2 = compute,
     .KernelDestroy = destroy,
@@ -362,11 +388,17 @@ static void drop_domain(Variant *variant) {
 static OrtStatus *make_domain(Variant *variant) {
     size_t count = 0;
     while (variant->kernels[count]) count++;
-    if (!(variant->operators = calloc(count + 1, sizeof(Operator)))) return out_of_memory();
+    if (!(variant->operators = calloc(2 * count + 1, sizeof(Operator)))) return out_of_memory();
     TRY(ort->CreateCustomOpDomain("onnxloop", &variant->domain));
+    Operator *next = variant->operators;
     for (size_t i = 0; i < count; i++) {
-        variant->operators[i] = (Operator){CPU_OPERATOR, variant->kernels[i]};
-        TRY(ort->CustomOpDomain_Add(variant->domain, &variant->operators[i].base));
+#ifdef WITH_cuda
+        *next = (Operator){OPERATOR, kernels_cuda[i], true};
+        TRY(ort->CustomOpDomain_Add(variant->domain, &next++->base));
+        if (!strcmp(CUDA_PROVIDER, CPU_PROVIDER)) continue;
+#endif
+        *next = (Operator){OPERATOR, variant->kernels[i], false};
+        TRY(ort->CustomOpDomain_Add(variant->domain, &next++->base));
     }
     return NULL;
 }

@@ -16,6 +16,7 @@ struct Call {
     // NULL on failure; an empty output is not NULL. Asking again with the same shape gives the same memory.
     void *(*output)(Call *call, int index, const int64_t *shape, int rank);
     // Working memory, aligned to 64, NULL on failure. Tasks may use these two at the same time.
+    // For a CUDA kernel it is on the device, and work already on `stream` may still use it after its release.
     void *(*acquire)(Call *call, int64_t bytes);
     void (*release)(Call *call, void *memory);
     // Runs `task` once for each index below `count`, on as many threads as there are, and waits.

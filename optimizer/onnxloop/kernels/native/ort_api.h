@@ -3,14 +3,16 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { OLDEST_API = 17, SHAPE_REFERENCE_API = 24 };
+enum { OLDEST_API = 18, SHAPE_REFERENCE_API = 24 };
 enum { ORT_FAIL = 1, ORT_INVALID_ARGUMENT = 2 };
+enum { CPU_INPUT = -2 }; // an OrtMemType
 
 typedef struct OrtApi OrtApi;
 typedef struct OrtCustomOp OrtCustomOp;
 typedef struct OrtCustomOpDomain OrtCustomOpDomain;
 typedef struct OrtKernelContext OrtKernelContext;
 typedef struct OrtKernelInfo OrtKernelInfo;
+typedef struct OrtMemoryInfo OrtMemoryInfo;
 typedef struct OrtSessionOptions OrtSessionOptions;
 typedef struct OrtStatus OrtStatus;
 typedef struct OrtTensorTypeAndShapeInfo OrtTensorTypeAndShapeInfo;
@@ -20,6 +22,13 @@ typedef struct {
     const OrtApi *(*GetApi)(uint32_t version);
     const char *(*GetVersionString)(void);
 } OrtApiBase;
+
+typedef struct OrtAllocator {
+    uint32_t version;
+    void *(*Alloc)(struct OrtAllocator *, size_t);
+    void (*Free)(struct OrtAllocator *, void *);
+    const OrtMemoryInfo *(*Info)(const struct OrtAllocator *);
+} OrtAllocator;
 
 // OrtApi is an array of functions. Each member of this union is one of them, behind the slots that precede it.
 #define SLOT(index, result, name, ...) struct { void *before_##name[index]; result (*name)(__VA_ARGS__); }
@@ -40,9 +49,13 @@ struct OrtApi {
         SLOT(93, void, ReleaseStatus, OrtStatus *);
         SLOT(99, void, ReleaseTensorTypeAndShapeInfo, OrtTensorTypeAndShapeInfo *);
         SLOT(101, void, ReleaseCustomOpDomain, OrtCustomOpDomain *);
+        SLOT(132, void, ReleaseAllocator, OrtAllocator *);
         SLOT(193, OrtStatus *, KernelContext_GetGPUComputeStream, const OrtKernelContext *, void **);
         SLOT(274, OrtStatus *, KernelContext_ParallelFor, const OrtKernelContext *, void (*)(void *, size_t), size_t,
              size_t, void *);
+        SLOT(277, OrtStatus *, KernelContext_GetScratchBuffer, const OrtKernelContext *, const OrtMemoryInfo *, size_t,
+             void **);
+        SLOT(278, OrtStatus *, KernelInfoGetAllocator, const OrtKernelInfo *, int, OrtAllocator **);
         // Since SHAPE_REFERENCE_API.
         SLOT(414, OrtStatus *, GetTensorElementTypeAndShapeDataReference, const OrtValue *, int *, const int64_t **,
              size_t *);
@@ -73,4 +86,8 @@ struct OrtCustomOp {
     void *InferOutputShapeFn;
     void *GetStartVersion;
     void *GetEndVersion;
+    void *GetMayInplace;
+    void *ReleaseMayInplace;
+    void *GetAliasMap;
+    void *ReleaseAliasMap;
 };

@@ -7,6 +7,8 @@
 #define LIBM(name) name
 typedef long long i64;
 typedef unsigned long long u64;
+#define INFINITE __int_as_float(0x7f800000)
+#define NOT_A_NUMBER __int_as_float(0x7fc00000)
 #else
 #include <stdint.h>
 #ifdef __SANITIZE_ADDRESS__ // instrumenting every inlined copy takes very long
@@ -17,6 +19,8 @@ typedef unsigned long long u64;
 #define LIBM(name) __builtin_##name
 typedef int64_t i64;
 typedef uint64_t u64;
+#define INFINITE __builtin_inff()
+#define NOT_A_NUMBER __builtin_nanf("")
 #endif
 
 typedef float f32;
@@ -60,6 +64,8 @@ PRIMITIVE i64 floordiv_i64(i64 a, i64 b) {
     return div_i64(a, b) - (remainder != 0 && (remainder ^ b) < 0);
 }
 
+PRIMITIVE i64 broadcast_i64(i64 a, i64 b) { return a == 1 ? b : a; }
+
 // `f` is the suffix of libm's functions for T.
 #define FROM_LIBM(name, T, f) PRIMITIVE T name##_##T(T x) { return LIBM(name##f)(x); }
 
@@ -90,7 +96,9 @@ FLOATING(f32, f) FLOATING(f64, ) TRANSCENDENTAL(f64, )
 
 #ifdef __CUDACC__
 TRANSCENDENTAL(f32, f)
+#endif
 
+#ifdef __CUDA_ARCH__
 PRIMITIVE f32 widen_f16(f16 half) {
     f32 x;
     asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(half));

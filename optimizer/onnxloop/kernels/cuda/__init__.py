@@ -1,0 +1,1 @@
+"""Schedules and renders programs for NVIDIA GPUs."""

@@ -1,0 +1,176 @@
+"""A long linear recurrence over few channels runs in chunks of steps, side by side.
+
+1. Each chunk finds the factor and the offset by which it changes the state.
+2. One thread for each channel chains these, which gives the state at the start of each chunk.
+3. Each chunk runs the original steps from there.
+
+A chunk with a factor above 1, or with a result that is not finite, is chained step by step, as the original would.
+"""
+
+import math
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from onnxloop.graph import scalar
+from onnxloop.graph.scalar import FLOAT32, FLOAT64, TRUE, Expr, apply, index, select
+from onnxloop.graph.symbolic import Shape, Symbol, ceildiv, minimum, product
+from onnxloop.kernels.cuda.blocking import ONE_THREAD, WHOLE_GRID, chain
+from onnxloop.kernels.ir import (
+    Block,
+    Branch,
+    Buffer,
+    Nest,
+    Role,
+    Statement,
+    Steps,
+    Tile,
+    buffer_of,
+    extent,
+    position_of,
+    redirect,
+    span,
+)
+
+_CHUNKS = 32
+_FEWEST_STEPS = 256
+_MOST_CHANNELS = 8192  # more fill the card without chunks
+
+
+class _Update(NamedTuple):
+    """`target = factor * target + offset`, which the program spells as `value`."""
+
+    axes: tuple[Symbol, ...]
+    target: Expr
+    value: Expr
+    factor: Expr
+    offset: Expr
+
+
+def with_scans(body: Block, homes: dict[Buffer, Tile | None]) -> Block:
+    return tuple(_scanned(s, homes) or s if isinstance(s, Tile) else s for s in body)
+
+
+def _linear(expr: Expr, state: Expr) -> tuple[Expr | None, Expr | None] | None:
+    """The factor of `state` and the rest; None stands for zero."""
+    if expr is state:
+        return expr.like(1), None
+    if state not in scalar.walk(expr):
+        return None, expr
+    if expr.op not in ("add", "sub", "mul", "div", "neg"):
+        return None
+    parts = [_linear(arg, state) for arg in expr.args]
+    first, second = parts[0], parts[-1]
+    if first is None or second is None:
+        return None
+    if expr.op in ("sub", "neg"):
+        second = second[0] and -second[0], second[1] and -second[1]
+    if expr.op == "neg":
+        return second
+    if expr.op in ("add", "sub"):
+        factor, offset = (a + b if a and b else a or b for a, b in zip(first, second, strict=True))
+        return factor, offset
+    if second[0] and (first[0] or expr.op == "div"):
+        return None
+    (factor, offset), scale = (second, expr.args[0]) if second[0] else (first, expr.args[1])
+    return factor and apply(expr.op, factor, scale), offset and apply(expr.op, offset, scale)
+
+
+def _updates(steps: Steps, private: list[Buffer]) -> list[_Update]:
+    """One for each state, or none unless all are linear."""
+    updates = []
+    for nest in steps.body:
+        if not isinstance(nest, Nest) or nest.serial is not None:
+            return []
+        for target, value in zip(nest.targets, nest.values, strict=True):
+            if (buffer := buffer_of(target)).role is not Role.STATE:
+                continue
+            others = {buffer_of(e) for e in scalar.walk(value) if e.op == "load" and e is not target}
+            plain = buffer.dtype in (FLOAT32, FLOAT64) and buffer in private and others.isdisjoint(steps.writes)
+            if not plain or not (parts := _linear(value, target)):
+                return []
+            updates.append(_Update(nest.axes, target, value, parts[0] or value.like(0), parts[1] or value.like(0)))
+    return updates
+
+
+def _scanned(tile: Tile, homes: dict[Buffer, Tile | None]) -> Statement | None:
+    tiles = chain(tile)
+    body, private = tiles[-1].body, [buffer for buffer, home in homes.items() if home in tiles]
+    loops = [statement for statement in body if isinstance(statement, Steps)]
+    if tiles[-1].plan != ONE_THREAD or len(loops) != 1 or loops[0].count or loops[0].loads or tile.checks:
+        return None
+    (steps,), channels = loops, product(extent(inner.index) for inner in tiles)
+    worth = (index(steps.stop.data) >= _FEWEST_STEPS) & (index(channels) <= _MOST_CHANNELS)
+    before, after = body[: body.index(steps)], body[body.index(steps) + 1 :]
+    handed_on = any(
+        b.role is not Role.STATE and b in s.buffers for s in before + after for b in steps.buffers if b in private
+    )
+    rereads = any(buffer not in private and buffer in tile.reads for buffer in tile.writes)
+    if worth is scalar.FALSE or handed_on or rereads or not (updates := _updates(steps, private)):
+        return None
+    passes = _Passes(tiles, steps, private, updates)
+    whole = Tile(Symbol("piece", limit=1), 1, 1, None, passes.build(before, after), True, WHOLE_GRID)
+    return whole if worth is TRUE else Branch(worth, (whole,), (tile,))
+
+
+class _Passes:
+    def __init__(self, tiles: list[Tile], steps: Steps, private: list[Buffer], updates: list[_Update]):
+        self.tiles, self.steps, self.private, self.updates = tiles, steps, private, updates
+        self.chunk = Symbol("piece", limit=_CHUNKS)
+
+    def build(self, before: Block, after: Block) -> Block:
+        states = [buffer_of(update.target) for update in self.updates]
+        factors = [replace(state, hint="factor") for state in states]
+        saved = [[self._by_chunk(state, hint) for hint in ("factors", "offsets", "starts")] for state in states]
+        first: list[Statement] = []
+        summing, keeping, starting, jumping, restoring, finite = [], [], [], [], [], TRUE
+        for update, state, factor, (products, offsets, starts) in zip(
+            self.updates, states, factors, saved, strict=True
+        ):
+            axes, at = span(state.shape)
+            one, own = state(at).like(1), factor(position_of(update.target))
+            shrunk = select(apply("abs", update.factor) <= 1, update.factor * own, math.nan)
+            jumped = partial(_jumped, state, products, offsets)
+            first.append(Nest(axes, (factor(at), state(at)), (one, one.like(0))))
+            summing.append(Nest(update.axes, (own, update.target), (shrunk, update.value)))
+            keeping.append(Nest(axes, (products(at), offsets(at)), (factor(at), state(at))))
+            starting.append(Nest(axes, (starts(at),), (state(at),)))
+            jumping.append(Nest(axes, (state(at),), (jumped(at),)))
+            restoring.append(Nest(axes, (state(at),), (starts(at),)))
+            finite &= _total(state.shape, jumped) < math.inf
+        stepwise = self._in_chunk(tuple(Nest(u.axes, (u.target,), (u.value,)) for u in self.updates))
+        chaining = Steps(self.chunk, index(_CHUNKS), (*starting, Branch(finite, (*jumping,), (stepwise,))))
+        return (
+            self._tiled((*first, self._in_chunk((*summing,)), *keeping), chunked=True),
+            self._tiled((*before, chaining, *after), chunked=False),
+            self._tiled((*restoring, self._in_chunk(self.steps.body)), chunked=True),
+        )
+
+    def _by_chunk(self, state: Buffer, hint: str) -> partial[Expr]:
+        axes = [inner.index for inner in self.tiles]
+        buffer = Buffer(hint, state.dtype, (_CHUNKS, *state.shape, *map(extent, axes)))
+        return partial(lambda at: buffer((self.chunk.dim, *at, *(axis.dim for axis in axes))))
+
+    def _in_chunk(self, body: Block) -> Steps:
+        total, step = self.steps.stop.data, Symbol("step")
+        start = self.chunk.dim * ceildiv(total, _CHUNKS)
+        moved = tuple(statement.substituted({self.steps.counter: start + step.dim}) for statement in body)
+        return Steps(step, index(minimum(ceildiv(total, _CHUNKS), total - start)), moved)
+
+    def _tiled(self, body: Block, chunked: bool) -> Tile:
+        body = redirect(body, {buffer: replace(buffer) for buffer in self.private})
+        for inner in reversed(self.tiles):
+            body = (replace(inner, body=body, plan=ONE_THREAD),)
+        whole = Tile(self.chunk, _CHUNKS, 1, None, body, True, ONE_THREAD) if chunked else body[0]
+        assert isinstance(whole, Tile)
+        return whole
+
+
+def _jumped(state: Buffer, products: partial[Expr], offsets: partial[Expr], at: Shape) -> Expr:
+    return products(at) * state(at) + offsets(at)
+
+
+def _total(shape: Shape, element: partial[Expr], at: Shape = ()) -> Expr:
+    if len(at) == len(shape):
+        return apply("abs", element(at))
+    return scalar.reduce("sum", shape[len(at)], lambda k: _total(shape, element, (*at, k)))

@@ -1,0 +1,203 @@
+// A CUDA driver whose device is this CPU. It is built together with one kernels.cu, whose threads run as fibers.
+// FUNCTIONS(X) lists that file's functions.
+#include <math.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <ucontext.h>
+
+enum { PROCESSORS = 32, STACK_BYTES = 1 << 17, MOST_THREADS = PROCESSORS * 512, PATIENCE = 50 };
+enum { INVALID_VALUE = 1, NOT_FOUND = 500, DEADLOCK = 702 };
+
+struct Warp {
+    unsigned arrived;
+    uint64_t offered[32], received[32];
+    int distance[32];
+};
+
+struct Block {
+    char *shared;
+    int waiting, live, generation, any, result;
+    Warp warps[32];
+};
+
+struct Fiber {
+    ucontext_t context;
+    struct { unsigned x; } thread, block;
+    Block *home;
+    bool done;
+};
+
+static Fiber *current;
+static ucontext_t scheduler;
+static struct { unsigned x; } blockDim, gridDim;
+static bool progress;
+
+static void yield() { swapcontext(&current->context, &scheduler); }
+
+static void open_barrier(Block *block) {
+    if (block->waiting < block->live) return;
+    block->result = block->any;
+    block->waiting = block->any = 0;
+    block->generation++;
+}
+
+static int __syncthreads_or(int flag) {
+    Block *block = current->home;
+    const int generation = block->generation;
+    block->any |= flag != 0;
+    block->waiting++;
+    progress = true;
+    open_barrier(block);
+    do yield();
+    while (block->generation == generation);
+    return block->result;
+}
+
+template <typename T> static T __shfl_xor_sync(unsigned mask, T x, int distance) {
+    Warp &warp = current->home->warps[current->thread.x / 32];
+    const int lane = current->thread.x % 32;
+    if (!(mask >> lane & 1) || !(mask >> (lane ^ distance) & 1)) abort();
+    memcpy(&warp.offered[lane], &x, sizeof x);
+    warp.distance[lane] = distance;
+    warp.arrived |= 1u << lane;
+    progress = true;
+    if ((warp.arrived & mask) == mask) {
+        for (int i = 0; i < 32; i++)
+            if (mask >> i & 1) warp.received[i] = warp.offered[i ^ warp.distance[i]];
+        warp.arrived &= ~mask;
+    }
+    while (warp.arrived >> lane & 1) yield();
+    memcpy(&x, &warp.received[lane], sizeof x);
+    return x;
+}
+
+template <typename To, typename From> static To same_bits(From x) { return __builtin_bit_cast(To, x); }
+template <typename T> static void atomicAdd(T *target, T x) { *target += x; }
+template <typename T> static void atomicCAS(T *target, T old, T x) { *target = *target == old ? x : *target; }
+
+#define __CUDACC__
+#define EMULATED
+#define __device__
+#define __global__
+#define __launch_bounds__(threads)
+#define __syncthreads() __syncthreads_or(0)
+#define __threadfence()
+#define __int_as_float same_bits<float, int>
+#define __uint_as_float same_bits<float, unsigned>
+#define __float_as_uint same_bits<unsigned, float>
+#define threadIdx (current->thread)
+#define blockIdx (current->block)
+#define shared_memory (current->home->shared)
+#define UNROLL
+#define UNROLL_BY(count)
+#define WAIT() yield()
+#include "kernels.cu"
+
+template <typename... Taken> static void call(void (*function)(), void **, Taken... taken) {
+    ((void (*)(Taken...))function)(taken...);
+}
+
+template <typename First, typename... Rest, typename... Taken>
+static void call(void (*function)(First, Rest...), void **arguments, Taken... taken) {
+    call((void (*)(Rest...))function, arguments + 1, taken..., *(First *)*arguments);
+}
+
+struct Function {
+    const char *name;
+    void (*run)(void **arguments);
+};
+
+#define ENTRY(name) {#name, [](void **arguments) { call(name, arguments); }},
+static Function functions[] = {FUNCTIONS(ENTRY)};
+
+static Function *running;
+static void **running_arguments;
+static int launches, waits;
+
+static void run_fiber() {
+    running->run(running_arguments);
+    current->done = progress = true;
+    current->home->live--;
+    open_barrier(current->home);
+}
+
+// Threads take turns forwards and backwards, so that a missing barrier shows in either direction.
+static int run_blocks(int first, int count, int shared_bytes) {
+    static char *stacks = (char *)mmap(0, (size_t)MOST_THREADS * STACK_BYTES, PROT_READ | PROT_WRITE,
+                                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    const int total = count * blockDim.x;
+    Block *blocks = (Block *)calloc(count, sizeof(Block));
+    Fiber *fibers = (Fiber *)calloc(total, sizeof(Fiber));
+    for (int i = 0; i < count; i++) {
+        blocks[i].shared = (char *)memset(malloc(shared_bytes), 0xff, shared_bytes);
+        blocks[i].live = blockDim.x;
+    }
+    for (int i = 0; i < total; i++) {
+        Fiber &fiber = fibers[i];
+        fiber.thread.x = i % blockDim.x;
+        fiber.block.x = first + i / blockDim.x;
+        fiber.home = &blocks[i / blockDim.x];
+        getcontext(&fiber.context);
+        fiber.context.uc_stack = {stacks + (size_t)i * STACK_BYTES, 0, STACK_BYTES};
+        fiber.context.uc_link = &scheduler;
+        makecontext(&fiber.context, run_fiber, 0);
+    }
+    int left = total, idle = 0;
+    for (int round = 0; left && idle < PATIENCE; round++) {
+        progress = false;
+        for (int i = 0; i < total; i++) {
+            current = &fibers[round / 3 % 2 ? i : total - 1 - i];
+            if (current->done) continue;
+            swapcontext(&scheduler, &current->context);
+            left -= current->done;
+        }
+        idle = progress ? 0 : idle + 1;
+    }
+    for (int i = 0; i < count; i++) free(blocks[i].shared);
+    free(blocks);
+    free(fibers);
+    return left ? DEADLOCK : 0;
+}
+
+static int launch(Function *function, int blocks, int threads, int shared_bytes, void **arguments, int together) {
+    if (blocks < 1 || threads % 32 || threads > 1024 || shared_bytes > 96 * 1024 || together > PROCESSORS)
+        return INVALID_VALUE;
+    running = function, running_arguments = arguments, blockDim.x = threads, gridDim.x = blocks;
+    launches++;
+    for (int first = 0; first < blocks; first += together)
+        if (int failure = run_blocks(first, together, shared_bytes)) return failure;
+    return 0;
+}
+
+#pragma GCC visibility push(default)
+extern "C" {
+int launches_so_far() { return launches; }
+int waits_so_far() { return waits; }
+
+int cuGetErrorString(int code, const char **text) { return *text = code == DEADLOCK ? "deadlock" : "invalid", 0; }
+int cuCtxGetCurrent(void **context) { return *context = &scheduler, 0; }
+int cuCtxGetDevice(int *device) { return *device = 0; }
+int cuDeviceGetAttribute(int *value, int attribute, int) { return *value = attribute == 16 ? PROCESSORS : 9, 0; }
+int cuModuleLoadData(void **, const void *image) { return memcmp(image, "\177ELF", 4) ? INVALID_VALUE : 0; }
+int cuFuncSetAttribute(void *, int, int) { return 0; }
+int cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, void *, int, size_t) { return *blocks = 1, 0; }
+int cuMemsetD8Async(void *memory, unsigned char byte, size_t bytes, void *) { return memset(memory, byte, bytes), 0; }
+int cuMemcpyDtoHAsync_v2(void *host, const void *device, size_t bytes, void *) { return memcpy(host, device, bytes), 0; }
+int cuStreamSynchronize(void *) { return waits++, 0; }
+
+int cuModuleGetFunction(Function **found, void *, const char *name) {
+    for (Function &function : functions)
+        if (!strcmp(function.name, name)) return *found = &function, 0;
+    return NOT_FOUND;
+}
+
+int cuLaunchKernel(Function *f, int blocks, int, int, int threads, int, int, int shared, void *, void **given, void **) {
+    return launch(f, blocks, threads, shared, given, 1);
+}
+
+int cuLaunchCooperativeKernel(Function *f, int blocks, int, int, int threads, int, int, int shared, void *, void **given) {
+    return launch(f, blocks, threads, shared, given, blocks);
+}
+}
