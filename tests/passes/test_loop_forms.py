@@ -74,3 +74,20 @@ def test_an_old_opset_is_raised_only_for_a_rewrite(work, opset):
     model = loop(SIGNATURE, STATES, f"{work} s = Sub(h, e) h2 = Tanh(s)", opset=9)
     result, _ = optimized(model, FEEDS, skip=all_but("hoist"))
     assert result.opset_import[0].version == opset
+
+
+def test_a_scan_keeps_the_shapes_that_were_proven_from_the_step():
+    body = "row = Gather(x, i) h2 = Add(h, row) a = Unsqueeze(i, zero) b = Add(a, one) "
+    body += "twice = Concat<axis = 1>(x, x) part = Slice(twice, a, b)"
+    states = ["float[3] h = h0 -> h2 -> y", "float[1,6] part -> parts"]
+    options = {"before": "s = Shape(x) n = Gather(s, k0)", "k0": 0, "zero": [0], "one": [1], "h0": normal(3)}
+    model = loop("(float[T,3] x) => (float[3] y, float[T,1,6] parts)", states, body, **options)
+    optimized(model, [{"x": normal(n, 3)} for n in STEPS], skip=all_but("slices"))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "string"])
+def test_a_guarded_scan_stacks_other_types(dtype):
+    body = f"row = Gather(w, i) s = Add(h, row) t = Cast<to = {getattr(onnx.TensorProto, dtype.upper())}>(s)"
+    states = [STATES[0], f"{dtype}[B,3] t -> ts"]
+    model = loop(SIGNATURE, states, f"{body} h2 = Cast<to = 1>(t)", after="ys = Cast<to = 1>(ts)", w=normal(7, 3))
+    assert operators(optimized(model, FEEDS, skip=all_but("slices"))[0])["Scan"] == 1

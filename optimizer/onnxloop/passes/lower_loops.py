@@ -3,10 +3,10 @@
 ONNX Runtime's Scan raises on zero steps, so one that may have none sits behind an If.
 """
 
-from onnxloop.graph.ir import ABSENT, TENSOR, Graph, Node, Value, constant
+from onnxloop.graph.ir import ABSENT, TENSOR, Graph, Node, Value, constant, is_plain
 from onnxloop.graph.loop import UNLIMITED, Loop
 from onnxloop.graph.order import sort_nodes
-from onnxloop.graph.scalar import BOOL
+from onnxloop.graph.scalar import BOOL, FLOAT32
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.infer import infer_graph, record
 from onnxloop.passes.pitfalls import avoid_pitfalls
@@ -40,7 +40,7 @@ def _fits_scan(loop: Loop) -> bool:
 
 
 def _prepare(loop: Loop) -> None:
-    """Leave only what the target operator has: a Scan has no index, a Loop has no slices, and neither has a count."""
+    """Leave only what the target operator has: a Loop has no slices, and neither has a count."""
     outside, inside = Builder(loop.graph), Builder(loop.body)
     if loop.count.users and loop.counted:
         loop.count.replace_with(outside.size(loop.trips))
@@ -52,8 +52,6 @@ def _prepare(loop: Loop) -> None:
         for source, element in loop.slices:
             element.replace_with(inside.op("Gather", source, loop.index))
         loop.update(slices=[])
-    elif loop.index.users:
-        loop.index.replace_with(loop.add_slice(outside.range(0, 1, loop.trips)))
     sort_nodes(loop.graph)
     settle(loop)
 
@@ -65,6 +63,10 @@ def _twin(value: Value) -> Value:
 
 
 def _as_scan(loop: Loop, build: Builder) -> None:
+    if loop.index.users:  # a Scan has none; it goes this late because the shapes were proven from it
+        step = loop.add_slice(build.range(0, 1, loop.trips))
+        record(step, loop.index.dtype, ())
+        loop.index.replace_with(step)
     body, results = loop.body, loop.outputs[1:]
     carries, stacks, operands, always_runs, trips = (
         loop.carries,
@@ -85,15 +87,16 @@ def _as_scan(loop: Loop, build: Builder) -> None:
         some.set_outputs(some.append(scan).outputs)
         runs = build.op("Greater", loop.limit, constant(0))
         build.graph.append(Node("If", [runs], results, {"then_branch": some, "else_branch": none}))
-        empties = [Builder(none).full((0, *element.shape), _zero(element), element.dtype) for element, _ in stacks]
+        empties = [_no_rows(element, Builder(none)) for element, _ in stacks]
         none.set_outputs([carry.initial for carry in carries] + empties)
         for value in none.outputs[len(carries) :]:  # branches that disagree on a size make ONNX Runtime warn
             value.shape = (trips, *value.shape[1:])
     loop.remove()
 
 
-def _zero(like: Value) -> object:
-    return "" if like.dtype.kind == "O" else 0
+def _no_rows(element: Value, build: Builder) -> Value:
+    dtype = element.dtype if is_plain(element.dtype) else FLOAT32  # ONNX Runtime cannot expand bfloat16
+    return build.cast(build.full((0, *element.shape), 0, dtype), element.dtype)
 
 
 def _as_loop(loop: Loop, build: Builder) -> None:
