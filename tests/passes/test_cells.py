@@ -54,12 +54,14 @@ BLENDS = {
 }
 
 
-def feeds(dtype=np.float32):
+def feeds(dtype=np.float32, spoiler=1):
     for steps, batch in [*((steps, 3) for steps in STEPS), (2, 0)]:
         mask = normal(steps, batch, 1) > 0
         mask[:, :1] = False
         states = {name: normal(batch, H, seed=seed, dtype=dtype) for seed, name in enumerate(("h0", "c0"))}
-        yield {"n": np.array(steps), "x": normal(steps, batch, K, dtype=dtype), "m": mask, **states}
+        x = normal(steps, batch, K, dtype=dtype)
+        x[3:4, :2, 0] = spoiler
+        yield {"n": np.array(steps), "x": x, "m": mask, **states}
 
 
 def lstm(body, row="r = Gather(x, i)", **options):
@@ -76,7 +78,7 @@ def gru(reset="after", blend="keras", ending="h1 = Identity(new)"):
 
 
 def becomes(model, op, count=1, **settings):
-    result, _ = optimized(model, feeds(), **settings)
+    result, _ = optimized(model, [*feeds(), *feeds(spoiler=np.nan)], **settings)
     assert operators(result)[op] == count
     assert not per_step(result)
     return result

@@ -122,3 +122,13 @@ def test_evenly_spaced_rows_are_taken_at_once(order, left):
     )
     result, _ = optimized(model, [{"x": normal(2, 5, 3)}], skip=all_but("rows"))
     assert operators(result)["Concat"] == bool(left)
+
+
+def test_independent_heads_stay_apart():
+    heads = " ".join(f"s{k} = Slice(x, at{k}, at{k + 1}) h{k} = Softmax(s{k})" for k in range(9))
+    text = (
+        f"g (float[18] x) => (float[18] y) {{ {heads} y = Concat<axis = 0>({', '.join(f'h{k}' for k in range(9))}) }}"
+    )
+    result, journal = optimized(parse(text, **{f"at{k}": np.array([2 * k]) for k in range(10)}), [{"x": normal(18)}])
+    assert not per_step(result)
+    assert "independent" in reasons(journal, "reroll")

@@ -102,16 +102,18 @@ def _gate(forms: Forms, value: Value, like: Value) -> Gate | None:
 
 def _blend(forms: Forms, terms: Polynomial, state: Value) -> tuple[Gate, Gate | None, Gate] | None:
     """`keep * state + write * candidate`. The write gate is None where it is one minus the keep gate."""
-    others = list(dict.fromkeys(factor for factors in terms for factor in factors if factor is not state))
+    used = {factor for factors in terms for factor in factors} - {state}
+    others = [value for node in forms.body.live_nodes() for value in node.outputs if value in used]  # in a fixed order
     gates = {x: gate for x in others if (gate := _gate(forms, x, state))} if len(others) in (2, 3) else {}
-    if len(gates) < len(others):
+    if len(gates) < len(used):
         return None
 
     def equals(*wanted: tuple[float, *tuple[Value, ...]]) -> bool:
         return terms == {frozenset(factors): coefficient for coefficient, *factors in wanted}
 
     for f, i, g in itertools.permutations(gates, 3):
-        if equals((1, f, state), (1, i, g)) and gates[f].activation == gates[i].activation:
+        fits = gates[f].activation == gates[i].activation and not gates[g].form.scaled
+        if fits and equals((1, f, state), (1, i, g)):
             return gates[f], gates[i], gates[g]
     for z, n in itertools.permutations(gates, 2):
         if equals((1, z, state), (1, n), (-1, z, n)):

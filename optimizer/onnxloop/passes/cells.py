@@ -42,7 +42,7 @@ def recognize_cells(loop: Loop, build: Builder, context: Context) -> None:
         except UnknownError as reason:
             context.declined(new.producer or loop, str(reason))
             continue
-        rows, *memory = _Layer(loop, cell, mask, build).results()
+        rows, *memory = _Layer(loop, cell, mask, build, context.settings).results()
         for carry, final in zip(cell.states[1:], memory, strict=True):
             carry.final.replace_with(final)
         for carry in [hidden, *twins]:
@@ -100,7 +100,8 @@ def _require_private(loop: Loop, cell: Cell, twins: list[Carry], mask: Mask | No
 
 
 class _Layer:
-    def __init__(self, loop: Loop, cell: Cell, mask: Mask | None, build: Builder):
+    def __init__(self, loop: Loop, cell: Cell, mask: Mask | None, build: Builder, settings: Settings):
+        self.restores_nan = not settings.for_kernels  # a kernel keeps a NaN by itself
         self.loop, self.cell, self.mask, self.build = loop, cell, mask, build
         self.shape: Shape = cell.states[0].current.shape
         self.batch = product(self.shape[:-1])
@@ -130,17 +131,28 @@ class _Layer:
         x = build.concat(self.parts, -1)
         x = build.reshape(x, (steps, self.batch, x.shape[-1]))
         starts = [build.unsqueeze(build.reshape(c.initial, (self.batch, width)), [0]) for c in self.cell.states]
+        active = None
         if self.mask:
-            rows, *memory = self._packed(build, x, starts, self.mask)
-        else:
-            rows, *memory = self._operator(build, x, starts, ABSENT)
+            active = build.reshape(self.mask.flags, (steps, self.batch, 1))
+            active = active if self.mask.sense else build.op("Not", active)
+        rows, *memory = self._packed(build, x, starts, active) if active else self._operator(build, x, starts, ABSENT)
+        if self.restores_nan:
+            rows, *memory = self._with_nan(build, x, active, rows, *memory)
         return [build.reshape(rows, (steps, *self.shape)), *(build.reshape(last, self.shape) for last in memory)]
 
-    def _packed(self, build: Builder, x: Value, starts: list[Value], mask: Mask) -> list[Value]:
+    def _with_nan(self, build: Builder, x: Value, active: Value | None, rows: Value, *memory: Value) -> list[Value]:
+        """A NaN in the input spoils all later states, but ONNX Runtime's operators clamp it to a number."""
+        total = build.reduce("ReduceSum", x, [2], keepdims=1)
+        spoils = build.op("IsNaN", total)
+        if active and self.cell.states[0].next.made_by("Where"):  # a product with 0 does not mask a NaN
+            spoils = build.op("And", spoils, active)
+        marks = build.op("Where", spoils, total, constant(0, FLOAT32))
+        rows = build.op("Add", rows, build.op("CumSum", marks, constant(0), reverse=int(self.reverse)))
+        return [rows, *(build.op("Add", last, build.reduce("ReduceSum", marks, [0], keepdims=1)) for last in memory)]
+
+    def _packed(self, build: Builder, x: Value, starts: list[Value], flags: Value) -> list[Value]:
         """Move each sequence's active steps to its front, which makes any mask trailing padding, and back again."""
         steps, one = self.loop.trips, constant(1)
-        flags = build.reshape(mask.flags, (steps, self.batch, 1))
-        flags = flags if mask.sense else build.op("Not", flags)
         taken = build.op("CumSum", build.cast(flags, INT64), constant(0))
         behind = build.op("Add", taken, build.padded(build.range(steps - 1, -1, steps), 3))
         place = build.op("Where", flags, build.op("Sub", taken, one), behind)

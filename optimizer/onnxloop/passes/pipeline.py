@@ -105,25 +105,29 @@ PASSES = (
 
 
 def run_passes(graph: Graph, settings: Settings, journal: Journal) -> None:
-    declined: list[Entry] = []
+    latest: dict[str, Context] = {}
+    settled: set[str] = set()  # passes that have found nothing to do since the last change
     for stage in Stage:
         passes = [entry for entry in PASSES if entry.stage <= stage and entry.name not in settings.skip]
-        for _ in range(MOST_ROUNDS):
-            contexts = [Context(entry.name, settings) for entry in passes]
-            for entry, context in zip(passes, contexts, strict=True):
-                try:
-                    entry.run(graph, context)
-                except Exception:  # name the pass, so that the caller can go on without it
-                    journal.add(Entry(entry.name, True, "", "", "failed"))
-                    raise
-                for line in context.entries:
-                    if line.done:
-                        journal.add(line)
-            declined = [line for context in contexts for line in context.entries if not line.done]
-            if not any(context.changed for context in contexts):
-                break
-    for line in declined:  # only the last round's reasons still hold
-        journal.add(line)
+        for entry in passes * MOST_ROUNDS:
+            if entry.name not in settled:
+                context = latest[entry.name] = Context(entry.name, settings)
+                _run_pass(entry, graph, context, journal)
+                settled = set() if context.changed else settled | {entry.name}
+    for context in latest.values():  # only the last run's reasons still hold
+        for line in context.entries:
+            journal.add(line)
+
+
+def _run_pass(entry: Pass, graph: Graph, context: Context, journal: Journal) -> None:
+    try:
+        entry.run(graph, context)
+    except Exception:  # name the pass, so that the caller can go on without it
+        journal.add(Entry(entry.name, True, "", "", "failed"))
+        raise
+    for line in context.entries:
+        if line.done:
+            journal.add(line)
 
 
 def rewritten(proto: onnx.ModelProto, settings: Settings, journal: Journal) -> Model | None:

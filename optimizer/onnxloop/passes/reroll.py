@@ -15,6 +15,7 @@ from onnxloop.graph.symbolic import estimate
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.infer import infer, infer_graph
 from onnxloop.ops.table import UnknownError, operator_of
+from onnxloop.passes.affine import piece
 from onnxloop.passes.periods import Periods, Run, demand_order
 from onnxloop.passes.rewriting import Context, after, size_of
 from onnxloop.passes.rows import stacked
@@ -73,6 +74,8 @@ def _roll_if_worthwhile(nodes: list[Node], run: Run, build: Builder, context: Co
     if isinstance(holder, Loop) and (_covered([run]) < len(nodes) or holder.slices or holder.stacks):
         raise UnknownError("the repeated steps are only a part of what the loop does")
     if not settings.small and not settings.for_kernels:
+        if _only_cuts_ranges(nodes, run):
+            raise UnknownError("the steps are independent and read ranges, which cannot be batched")
         cost = sum(map(_cost, nodes[run.start : run.start + run.period]))
         together = 1 if _reads_rows(nodes, run) else int(np.ceil(_STEP_COST / cost))
         run = _coarser(run, together)
@@ -85,6 +88,15 @@ def _roll_if_worthwhile(nodes: list[Node], run: Run, build: Builder, context: Co
 
 def _cost(node: Node) -> float:
     return 1 + size_of(node.output) * estimate(operator_of(node).work(node)) / _OPERATOR_ELEMENTS
+
+
+def _only_cuts_ranges(nodes: list[Node], run: Run) -> bool:
+    """As the heads of an attention layer do; a loop over them would only add to their cost."""
+    if any(run.delay(slot, wire) for (slot, _), wire in run.wires.items()):
+        return False
+    pairs = zip(nodes[run.start : run.start + run.period], nodes[run.end - run.period : run.end], strict=True)
+    moving = [a.output for a, b in pairs if a.op == "Slice" and a.inputs[1] is not b.inputs[1]]
+    return any(not (cut := piece(value)) or value.shape[cut[1]] != 1 for value in moving)
 
 
 def _reads_rows(nodes: list[Node], run: Run) -> bool:
