@@ -6,9 +6,21 @@ from typing import TYPE_CHECKING, Any
 from onnxloop.errors import OnnxloopError
 
 if TYPE_CHECKING:
-    from onnxloop.api import Result, compile, convert, inspect, list_passes, optimize, run, wrap
+    from onnxloop.api import Prepared, Result, compile, convert, inspect, list_passes, optimize, prepare, run, wrap
 
-__all__ = ["OnnxloopError", "Result", "compile", "convert", "inspect", "list_passes", "optimize", "run", "wrap"]
+__all__ = [
+    "OnnxloopError",
+    "Prepared",
+    "Result",
+    "compile",
+    "convert",
+    "inspect",
+    "list_passes",
+    "optimize",
+    "prepare",
+    "run",
+    "wrap",
+]
 
 
 def __getattr__(name: str) -> Any:

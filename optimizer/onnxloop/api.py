@@ -1,31 +1,47 @@
 """The commands as Python functions. Each takes a path or a ModelProto, and writes files only if given `output`."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from onnx import ModelProto
 
 from onnxloop.errors import OnnxloopError
-from onnxloop.files import FilePath, Source, library_path, read_model, require_writable, write_model, write_texts
+from onnxloop.files import (
+    FilePath,
+    Source,
+    library_path,
+    read_bytes,
+    read_model,
+    require_writable,
+    write_model,
+    write_texts,
+)
 from onnxloop.journal import DEVICES, Journal, Settings
 from onnxloop.passes import census, pipeline
+from onnxloop.passes.prepare import KERNEL_DOMAIN
 from onnxloop.protos import names_of
-from onnxloop.record import Result, Summary
+from onnxloop.provider.placement import place, replayable
+from onnxloop.record import Device, Result, Summary
 from onnxloop.rewriting import Build, Builder, Progress, Rewriter
 from onnxloop.runtime.check import Checker
+from onnxloop.runtime.devices import require_cuda
 from onnxloop.runtime.inputs import Sample, read_sample
+from onnxloop.runtime.prepared import Package, Prepared
 from onnxloop.runtime.runner import RunError
 from onnxloop.specialize import Pins, Shapes, specialize
 from onnxloop.wrapping import wrap_model
 
 Model = FilePath | ModelProto
 Names = str | Collection[str]  # a string is split at commas, as on the command line
+T = TypeVar("T")
 
 SUMMARY_TIMING_SECONDS, RUN_TIMING_SECONDS = 0.15, 1.0
+TIMED = ("optimize", "compile")  # the commands whose summary has a time
 
 
 def _quiet(_: str) -> None:
@@ -121,13 +137,50 @@ def inspect(
     builder = _build_portable if portable else _build_compiled
     result, _ = _rewrite("inspect", source.model, builder, settings, False, None, set, progress)
     loops, remaining = census.loops_of(source.model), census.loops_of(result.model)
+    if device == "cuda":
+        result.placement, result.remaining_placement = place(source.model), place(result.model, KERNEL_DOMAIN)
     return _deliver(replace(result, check=None, loops=loops, remaining_loops=remaining), source, None)
+
+
+def prepare(
+    model: Model,
+    *,
+    device: str | None = None,
+    library: FilePath | None = None,
+    as_is: bool = False,
+    outputs: Names = (),
+    set: Pins | None = None,
+    shape: Shapes | None = None,
+    sample: Sample | None = None,
+    check: bool = True,
+    threads: int = 0,
+    progress: Progress = _quiet,
+) -> Prepared:
+    """Compile a model for `device`, by default CUDA if it works, and load it. With a `library`, it is not compiled."""
+    kernels = _named_library(library)
+    if threads < 0:
+        raise OnnxloopError("threads must be at least 0")
+    source = _read(model, None, outputs, set, shape)
+
+    def prepare_on(device: Device) -> Prepared:
+        if as_is or kernels:
+            build = _as_built(source.model, kernels)
+            result = Result("prepare", source.model, Summary.of(source.model))
+        else:
+            settings = Settings(device=device.name)
+            result, build = _rewrite("prepare", source.model, _build_compiled, settings, check, sample, set, progress)
+        package = Package.of(build.model, build.library, build.suffix)
+        return Prepared(package, device, threads, _replays(build, device), result.check, result.left_out)
+
+    return _on_device(device, prepare_on)
 
 
 def run(
     model: Model,
     *,
+    device: str | None = None,
     library: FilePath | None = None,
+    as_is: bool = False,
     against: Model | None = None,
     outputs: Names = (),
     set: Pins | None = None,
@@ -136,28 +189,39 @@ def run(
     threads: int = 1,
     progress: Progress = _quiet,
 ) -> Result:
-    """Time a model on the CPU, and compare it with the model `against`. Only the `library` named here is loaded."""
-    kernels = None if library is None else Path(library)
-    if kernels and not kernels.is_file():
-        raise OnnxloopError(f"--library: {kernels} does not exist")
+    """Compile a model as `prepare` does, and compare its results and time with its own on that device.
+
+    With `as_is`, `library` or `against` it is not compiled. It is then compared with `against`, if that is given.
+    """
+    kernels = _named_library(library)
     if threads < 1:
         raise OnnxloopError("--threads must be at least 1")
     source = _read(model, None, outputs, {}, shape)
     other = source if against is None else _read(against, None, outputs, {}, shape)
     subject, reference = _pin_both(source.model, other.model, set or {})
-    result = Result("run", subject, Summary.of(subject), None if against is None else Summary.of(reference))
     feed = read_sample(sample, reference.graph, set or {})
-    with Checker(reference, feed, kernels if against is None else None, threads) as checker:
-        progress("Running")
-        program = replace(checker.stage(subject), library=kernels)
-        if against is not None:
-            result.check = checker.compare(program)
-        try:
-            result.timing = checker.time(program, RUN_TIMING_SECONDS, against_original=against is not None)
-        except RunError as error:
-            if not (result.check and result.check.status == "differs"):
-                raise OnnxloopError(str(error)) from error
-    return _deliver(result, source, None)
+    compiles = not (as_is or kernels or against is not None)
+    compares = compiles or against is not None
+
+    def run_on(device: Device) -> Result:
+        result, build = Result("run", subject, Summary.of(subject)), _as_built(subject, kernels)
+        if compiles:
+            settings = Settings(device=device.name)
+            result, build = _rewrite("run", subject, _build_compiled, settings, True, feed, None, progress)
+        result = replace(result, before=Summary.of(reference) if compares else None, device=device)
+        with Checker(reference, feed, None if compares else kernels, threads, device.name) as checker:
+            progress("Running")
+            program = replace(checker.stage(build.model, build.library, build.suffix), replay=_replays(build, device))
+            if compares:
+                result.check = checker.compare(program)
+            try:
+                result.timing = checker.time(program, RUN_TIMING_SECONDS, against_original=compares)
+            except RunError as error:
+                if not (result.check and result.check.status == "differs"):
+                    raise OnnxloopError(str(error)) from error
+        return result
+
+    return _deliver(_on_device(device, run_on), source, None)
 
 
 def wrap(
@@ -195,7 +259,42 @@ def _build_compiled(model: ModelProto, settings: Settings, journal: Journal, tar
     from onnxloop.kernels import compiler  # `optimize` does not pay for this import
 
     compiled = compiler.compile_model(model, settings, journal, target)
-    return Build(compiled.model, compiled.library, compiled.suffix, compiled.sources, compiled.runs_here)
+    return Build(
+        compiled.model, compiled.library, compiled.suffix, compiled.sources, compiled.runs_here, compiled.capturable
+    )
+
+
+def _named_library(library: FilePath | None) -> Path | None:
+    """A library runs code, so only one that the user names is loaded."""
+    if library is not None and not Path(library).is_file():
+        raise OnnxloopError(f"--library: {library} does not exist")
+    return None if library is None else Path(library)
+
+
+def _as_built(model: ModelProto, library: Path | None) -> Build:
+    if library is None:
+        return Build(model, capturable=False)
+    return Build(model, read_bytes(library), library.suffix, capturable=False)
+
+
+def _replays(build: Build, device: Device) -> bool:
+    return device.name == "cuda" and replayable(build.model, KERNEL_DOMAIN if build.capturable else None)
+
+
+def _on_device(name: str | None, work: Callable[[Device], T]) -> T:
+    """Only the default falls back to the CPU, and it records why."""
+    if name is not None:
+        _require_known("--device", [name], DEVICES)
+    reason = ""
+    if name != "cpu":
+        try:
+            require_cuda()
+            return work(Device("cuda"))
+        except OnnxloopError as error:
+            if name:
+                raise
+            reason = str(error)
+    return work(Device("cpu", reason))
 
 
 def _rewrite(
@@ -213,7 +312,8 @@ def _rewrite(
     if check:
         with Checker(model, read_sample(sample, model.graph, pins or {})) as checker:
             attempt, left_out = rewriter.checked(settings, checker)
-            if attempt.program and attempt.build.runs_here:
+            # A time on the CPU would say nothing about a result for CUDA.
+            if attempt.program and attempt.build.runs_here and settings.device == "cpu" and command in TIMED:
                 progress("Timing")
                 with suppress(RunError):  # a model that cannot run has no time; the check has said why
                     timing = checker.time(attempt.program, SUMMARY_TIMING_SECONDS)
@@ -222,6 +322,7 @@ def _rewrite(
     build = attempt.build
     result = Result(command, build.model, Summary.of(build.model), Summary.of(model), build.library)
     rewrites = list(attempt.journal.entries)
+    result.device = Device(settings.device)
     return replace(result, check=attempt.check, timing=timing, left_out=left_out, rewrites=rewrites), build
 
 

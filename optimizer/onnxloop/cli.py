@@ -134,12 +134,16 @@ def run(
     pins: Pins = None,
     shapes: Shapes = None,
     sample: Sample = None,
+    device: Annotated[
+        str | None, Option(metavar="cpu|cuda", help="Where to run. By default on CUDA if it works, else on the CPU.")
+    ] = None,
+    as_is: Annotated[bool, Option("--as-is", help="Do not compile it. --library and --against imply this.")] = False,
     threads: Annotated[int, Option(metavar="N", help="ONNX Runtime's intra-op threads.")] = 1,
     json: Json = False,
 ) -> None:
-    """Time a model on the CPU, and compare it with another."""
+    """Prepare a model for CUDA or the CPU and time it, or compare it with another."""
     options = _interface(outputs, pins, shapes)
-    options |= {"sample": sample, "threads": threads}
+    options |= {"sample": sample, "threads": threads, "device": device, "as_is": as_is}
     with _progress() as progress:
         result = onnxloop.run(model, library=library, against=against, progress=progress, **options)
     _show(result, json)

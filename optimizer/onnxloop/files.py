@@ -67,6 +67,13 @@ def _read_onnx(path: Path) -> Source:
     return Source(model, path, frozenset(data_files))
 
 
+def read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise OnnxloopError(f"cannot read {path}: {error.strerror}") from error
+
+
 def data_path(output: Path) -> Path:
     return output.with_name(output.name + ".data")
 

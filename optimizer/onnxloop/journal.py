@@ -13,6 +13,11 @@ class Settings:
     device: str = "cpu"  # where the result is meant to run: one of DEVICES
     for_kernels: bool = False  # the result feeds the kernel compiler
 
+    @property
+    def for_cuda_provider(self) -> bool:
+        """Whether ONNX Runtime's own CUDA kernels will run the loops."""
+        return self.device == "cuda" and not self.for_kernels
+
 
 @dataclass(frozen=True)
 class Entry:

@@ -8,6 +8,7 @@ from onnx import ModelProto
 
 from onnxloop.journal import Entry
 from onnxloop.protos import nested_nodes, stored_tensors
+from onnxloop.provider.placement import Placement
 
 if TYPE_CHECKING:
     from onnxloop.passes.census import LoopFacts
@@ -53,6 +54,12 @@ class Timing:
     runtime_optimizations: bool
 
 
+@dataclass(frozen=True)
+class Device:
+    name: str  # cpu or cuda
+    reason: str = ""  # why the default is not CUDA
+
+
 @dataclass
 class Result:
     command: str
@@ -63,9 +70,12 @@ class Result:
     source: Path | None = None
     output: Path | None = None
     library_path: Path | None = None
+    device: Device | None = None
     check: Check | None = None
     timing: Timing | None = None
     left_out: list[LeftOut] = field(default_factory=list)
     rewrites: list[Entry] = field(default_factory=list)
     loops: "list[LoopFacts]" = field(default_factory=list)
     remaining_loops: "list[LoopFacts]" = field(default_factory=list)
+    placement: list[Placement] = field(default_factory=list)
+    remaining_placement: list[Placement] = field(default_factory=list)

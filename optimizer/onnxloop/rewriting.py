@@ -26,6 +26,7 @@ class Build:
     suffix: str = ""  # of the library, even when there is none
     sources: dict[str, str] = field(default_factory=dict)
     runs_here: bool = True
+    capturable: bool = True  # no kernel waits for the device
 
 
 Builder = Callable[[ModelProto, Settings, Journal], Build]

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import astuple
 from typing import TYPE_CHECKING
 
 from rich import box, filesize
@@ -9,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 
 from onnxloop.journal import Entry
+from onnxloop.provider.placement import HOST, Placement
 from onnxloop.record import Check, Result, Timing
 
 if TYPE_CHECKING:
@@ -21,6 +23,8 @@ def show(result: Result) -> None:
     console = _console()
     if result.command == "inspect":
         _show_loops(console, result)
+    if result.placement:
+        _show_placement(console, result)
     console.print(_summary(result))
     for line, style in _closing_lines(result):
         console.print(_printable(line), style=style, soft_wrap=True)
@@ -41,7 +45,7 @@ def _printable(text: str) -> str:
 
 def _summary(result: Result) -> Table:
     sides = [side for side in (result.before, result.after) if side]
-    titles = ["other", "this"] if result.command == "run" else ["before", "after"]
+    titles = ["original", "this"] if result.command == "run" else ["before", "after"]
     table = Table("", box=box.SIMPLE_HEAD, show_header=len(sides) > 1)
     for title in titles[-len(sides) :]:
         table.add_column(title, justify="right")
@@ -57,6 +61,8 @@ def _summary(result: Result) -> Table:
 
 
 def _closing_lines(result: Result) -> Iterable[tuple[str, str]]:
+    if result.command == "run" and (device := result.device):
+        yield "Ran on " + ("CUDA." if device.name == "cuda" else f"the CPU. {device.reason}".strip()), ""
     if result.timing:
         yield _timing_line(result.timing), "bold"
     for fault in result.left_out:
@@ -104,6 +110,32 @@ def _show_loops(console: Console, result: Result) -> None:
             console.print()
 
 
+def _show_placement(console: Console, result: Result) -> None:
+    console.print("Predicted for the CUDA provider", style="bold")
+    table = Table("", "", box=box.SIMPLE_HEAD)
+    for title in ("launches", "copies", "syncs"):
+        table.add_column(title, justify="right")
+    strays = []
+    for side, placements in (("before", result.placement), ("after", result.remaining_placement)):
+        for placement in placements:
+            scope = f"each step of {placement.operator} {placement.loop}" if placement.loop else "outside loops"
+            table.add_row(side, _printable(scope), *map(str, astuple(placement.cost)))
+        if lines := _on_host(placements):
+            strays.append((f"on the CPU {side}", _listing(lines)))
+    console.print(table)
+    if strays:
+        console.print(_facts(strays))
+
+
+def _on_host(placements: list[Placement]) -> list[str]:
+    groups: dict[tuple[str, str], Counter[str]] = {}
+    for placement in placements:
+        for node in placement.nodes:
+            if node.device == HOST:
+                groups.setdefault((placement.loop or "outside loops", node.reason), Counter())[node.operator] += 1
+    return [f"{scope}: {_counted(counts)}: {reason}" for (scope, reason), counts in groups.items()]
+
+
 def _loop_rows(loop: "LoopFacts") -> list[tuple[str, str]]:
     rows = [("steps", loop.trip + (", may exit early" if loop.early_exit else ""))]
     if loop.depth:
@@ -129,8 +161,11 @@ def _listing(items: list[str]) -> str:
 
 
 def _operators(counts: Mapping[str, int]) -> str:
-    listing = ", ".join(f"{count} {operator}" for operator, count in Counter(counts).most_common())
-    return f"{sum(counts.values())} operators: {listing}"
+    return f"{sum(counts.values())} operators: {_counted(counts)}"
+
+
+def _counted(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {operator}" for operator, count in Counter(counts).most_common())
 
 
 def _facts(rows: Iterable[tuple[str, str]]) -> Table:

@@ -38,13 +38,16 @@ RANDOM_OPERATORS = {
 class Checker:
     """Holds the original, its probes and the child process that runs everything."""
 
-    def __init__(self, original: ModelProto, sample: Feed, library: Path | None = None, threads: int = 1) -> None:
-        self._original, self._sample, self._threads = original, sample, threads
+    def __init__(
+        self, original: ModelProto, sample: Feed, library: Path | None = None, threads: int = 1, device: str = "cpu"
+    ) -> None:
+        """Models run on `device`, except the reference: that is always the original on the CPU."""
+        self._original, self._sample, self._threads, self._device = original, sample, threads, device
         self._cleanup = ExitStack()
         self._scratch = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="onnxloop-")))
         self._runner = self._cleanup.enter_context(Runner())
         self.deployed = replace(self.stage(original), library=library)
-        self._reference = replace(self.deployed, optimized=False)
+        self._reference = replace(self.deployed, optimized=False, device="cpu")
         self.obstacle = ""  # why there are no probes
 
     def __enter__(self) -> Self:
@@ -61,8 +64,7 @@ class Checker:
         if library:
             kernels = library_path(path, suffix)
             kernels.write_bytes(library)
-        nodes = sum(1 for _ in nested_nodes(model.graph.node))
-        return Program(path, kernels, nodes <= MOST_NODES_TO_OPTIMIZE, self._threads)
+        return Program(path, kernels, suits_optimizer(model), self._threads, self._device)
 
     def discard(self, program: Program) -> None:
         for library in {None, program.library}:
@@ -158,6 +160,10 @@ class Checker:
             for name in names_of(graph.output)
             if any(_draws(node, drawing) for node in nested_nodes(nodes_behind(graph, [name])))
         ]
+
+
+def suits_optimizer(model: ModelProto) -> bool:
+    return sum(1 for _ in nested_nodes(model.graph.node)) <= MOST_NODES_TO_OPTIMIZE
 
 
 def _draws(node: NodeProto, drawing: set[str]) -> bool:

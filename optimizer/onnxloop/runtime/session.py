@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from onnxloop.errors import OnnxloopError
+from onnxloop.runtime.devices import CPU_PROVIDER, CUDA_PROVIDER, require_cuda
+
 Feed = dict[str, Any]
 
 
@@ -16,11 +19,13 @@ class Program:
     path: Path
     library: Path | None = None
     optimized: bool = True  # ONNX Runtime's own graph optimizations
-    threads: int = 1
+    threads: int = 1  # 0 leaves the choice to ONNX Runtime
+    device: str = "cpu"
+    replay: bool = False  # capture a run as a CUDA graph
 
 
 def open_session(program: Program) -> Any:
-    import onnxruntime as ort  # only the child process pays for this import
+    import onnxruntime as ort  # a command that runs models in a child process does not pay for this
 
     options = ort.SessionOptions()
     options.intra_op_num_threads = program.threads
@@ -30,7 +35,15 @@ def open_session(program: Program) -> Any:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     if program.library:
         options.register_custom_ops_library(str(program.library.resolve()))
-    return ort.InferenceSession(str(program.path), options, providers=["CPUExecutionProvider"])
+    providers: list[Any] = [CPU_PROVIDER]
+    if program.device == "cuda":
+        require_cuda()
+        # TF32 is on by default, and rounds the operands of products to 10 bits.
+        providers.insert(0, (CUDA_PROVIDER, {"use_tf32": 0, "enable_cuda_graph": int(program.replay)}))
+    session = ort.InferenceSession(str(program.path), options, providers=providers, enable_fallback=False)
+    if program.device == "cuda" and CUDA_PROVIDER not in session.get_providers():
+        raise OnnxloopError("CUDA is unavailable: ONNX Runtime's CUDA provider failed to start")
+    return session
 
 
 def race(runs: Sequence[Callable[[], object]], seconds: float, rounds: int = 3) -> list[float]:

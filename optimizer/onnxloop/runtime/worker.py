@@ -5,6 +5,8 @@ import pickle
 import sys
 import threading
 import time
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from queue import SimpleQueue
@@ -15,20 +17,26 @@ from onnxloop.runtime.session import Feed, Program, open_session, race
 
 class Sessions:
     def __init__(self) -> None:
-        self._open: dict[Program, Any] = {}
+        self._open: dict[Program, Callable[[Feed], list[Any]]] = {}
 
     def load(self, program: Program) -> None:
-        self._open[program] = open_session(program)
+        if program.replay:
+            from onnxloop.runtime.engine import Engine  # the parent imports this module, and has no use for it
+
+            engine = Engine(lambda replay: open_session(replace(program, replay=replay)), program.device, replay=True)
+            self._open[program] = partial(engine.run, resident={})
+        else:
+            self._open[program] = partial(open_session(program).run, None)
 
     def unload(self, program: Program) -> None:
         del self._open[program]
 
     def run(self, program: Program, feed: Feed) -> tuple[list[Any], float]:
         start = time.perf_counter()
-        return self._open[program].run(None, feed), time.perf_counter() - start
+        return self._open[program](feed), time.perf_counter() - start
 
     def race(self, programs: list[Program], feed: Feed, seconds: float) -> list[float]:
-        return race([partial(self._open[program].run, None, feed) for program in programs], seconds)
+        return race([partial(self._open[program], feed) for program in programs], seconds)
 
 
 def forward_messages(stream: BinaryIO, messages: SimpleQueue[Any]) -> None:
