@@ -2,11 +2,19 @@
 
 from pathlib import Path
 
+import onnx
 import pytest
 
 import onnxloop
+from support import nodes
 
 MODELS = sorted((Path(__file__).parents[2] / "models").glob("*/model.onnx"))
+COPY_LOOPS = ("linear-scans", "log-sums")  # these gain speed with several versions of a loop, so with more nodes
+
+
+def longest_step(model):
+    bodies = [a.g for node in nodes(model.graph) if node.op_type in ("Loop", "Scan") for a in node.attribute]
+    return max((len(list(nodes(body))) for body in bodies), default=0)
 
 
 @pytest.mark.parametrize("path", MODELS, ids=lambda path: path.parent.name)
@@ -17,5 +25,6 @@ def test_model(verb, path):
     if verb == "compile":
         assert result.library and result.after.loops == 0
     else:
-        blocked = any(entry.done and entry.rewrite == "linear-scans" for entry in result.rewrites)
-        assert blocked or result.after.nodes < result.before.nodes  # a scan in blocks trades steps for nodes
+        assert longest_step(result.model) < longest_step(onnx.load(path))
+        if not any(entry.done and entry.rewrite in COPY_LOOPS for entry in result.rewrites):
+            assert result.after.nodes < result.before.nodes

@@ -30,9 +30,8 @@ def speculate(node: Node, build: Builder, context: Context) -> None:
     condition = build.scalar(node.inputs[0])
     for branch in branches:
         inline(branch, build)
-    node.replace_with(
-        *(_select(build, condition, *pair, result) for pair, result in zip(pairs, node.outputs, strict=True))
-    )
+    results = zip(pairs, node.outputs, strict=True)
+    node.replace_with(*(_select(build, condition, a, b, result) for (a, b), result in results))
     context.done(node, "replaced an If by Where")
 
 
