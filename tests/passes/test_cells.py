@@ -178,3 +178,19 @@ def test_two_directions_join_unless_one_needs_the_other(start, count):
         a.s for node in nodes(becomes(model, "LSTM", count).graph) for a in node.attribute if a.name == "direction"
     ]
     assert directions == [b"bidirectional" if count == 1 else b"reverse"]
+
+
+@pytest.mark.parametrize(("op", "stacked", "stays"), [("LSTM", "y", False), ("GRU", "h1", False), ("LSTM", "c1", True)])
+def test_an_operator_that_is_called_step_by_step(op, stacked, stays):
+    call = (
+        "Y, Yh, Yc = LSTM<{}>(r3, W, R, , , h3, c3)"
+        if op == "LSTM"
+        else "Y, Yh = GRU<{}>(r3, W, R, , , h3) Yc = Neg(c3)"
+    )
+    body = "r = Gather(x, i) r3 = Unsqueeze(r, first) h3 = Unsqueeze(h, first) c3 = Unsqueeze(c, first) "
+    body += call.format(f"hidden_size = {H}") + " y = Squeeze(Y, both) h1 = Squeeze(Yh, first) c1 = Squeeze(Yc, first)"
+    width = H * (3 + (op == "LSTM"))
+    weights = {"W": normal(1, width, K) / 9, "R": normal(1, width, H), "first": [0], "both": [0, 1]}
+    model = loop(SIGNATURE, [*LSTM_STATES[:2], f"{STATE} {stacked} -> ys"], body, **weights)
+    result, _ = optimized(model, list(feeds())[: len(STEPS)])
+    assert (operators(result)[op], per_step(result)[op]) == (1, stays)

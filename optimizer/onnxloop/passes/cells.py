@@ -5,6 +5,8 @@ loop(slice x @ W) { h = Tanh(row + h @ R); stack h }   ->   RNN(x, W, R, h0)
 What else the body does stays there and reads the operator's output, so stacked layers leave one after another.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from onnxloop.graph.ir import ABSENT, Value, constant
@@ -12,7 +14,7 @@ from onnxloop.graph.loop import Carry, Loop
 from onnxloop.graph.scalar import FLOAT32, INT32, INT64
 from onnxloop.graph.symbolic import Shape, at_most, product
 from onnxloop.journal import Settings
-from onnxloop.ops.builder import Builder
+from onnxloop.ops.builder import Branch, Builder
 from onnxloop.ops.layout import can_reshape
 from onnxloop.ops.table import UnknownError, is_pure
 from onnxloop.passes.affine import Operand, is_float, uniform
@@ -99,6 +101,16 @@ def _require_private(loop: Loop, cell: Cell, twins: list[Carry], mask: Mask | No
             pending += [x for x in node.reads() if not (masks_it and x is new)]
 
 
+def unless_empty(loop: Loop, states: list[Carry], run: Branch, build: Builder) -> Sequence[Value]:
+    """Guards `run`: on an empty input ONNX Runtime's operators forget the initial state or abort."""
+    start, *starts = (carry.initial for carry in states)
+    count = loop.trips * product(size for size in start.shape if not at_most(1, size))
+    if at_most(1, count):
+        return run(build)
+    runs = build.op("Greater", build.size(count), constant(0))
+    return build.choose(runs, run, lambda inside: [inside.repeat(start, loop.trips), *starts])
+
+
 class _Layer:
     def __init__(self, loop: Loop, cell: Cell, mask: Mask | None, build: Builder, settings: Settings):
         self.restores_nan = not settings.for_kernels  # a kernel keeps a NaN by itself
@@ -117,14 +129,8 @@ class _Layer:
 
     def results(self) -> list[Value]:
         """The hidden state after each step, then the last cell state."""
-        build, steps = self.build, self.loop.trips
-        if at_most(1, steps * self.batch):
-            rows, *memory = self._run(build)
-        else:  # on an empty input ONNX Runtime's operators forget the initial state or abort
-            start, *starts = (carry.initial for carry in self.cell.states)
-            runs = build.op("Greater", build.size(steps * self.batch), constant(0))
-            rows, *memory = build.choose(runs, self._run, lambda inside: [inside.repeat(start, steps), *starts])
-        return [build.flip(rows) if self.reverse else rows, *memory]
+        rows, *memory = unless_empty(self.loop, self.cell.states, self._run, self.build)
+        return [self.build.flip(rows) if self.reverse else rows, *memory]
 
     def _run(self, build: Builder) -> list[Value]:
         steps, width = self.loop.trips, self.shape[-1]

@@ -13,6 +13,7 @@ from onnxloop.passes.batch_inputs import batch_inputs
 from onnxloop.passes.batch_outputs import batch_outputs
 from onnxloop.passes.branches import simplify_branches, unswitch
 from onnxloop.passes.carries import simplify_carries
+from onnxloop.passes.cell_steps import lift_cell_steps
 from onnxloop.passes.cells import recognize_cells
 from onnxloop.passes.common import share_common
 from onnxloop.passes.contractions import contract
@@ -90,6 +91,7 @@ PASSES = (
     Pass("last-values", Stage.MOTION, each_loop(finish_last_values), "Compute once what each step overwrites."),
     Pass("split-products", Stage.MOTION, each_node(split_product), "Split a product over a concatenation."),
     Pass("cells", Stage.RECURRENCES, each_loop(recognize_cells), "Replace a cell by LSTM, GRU or RNN."),
+    Pass("cell-steps", Stage.RECURRENCES, each_loop(lift_cell_steps), "Run a one-step LSTM, GRU or RNN on all steps."),
     Pass("directions", Stage.RECURRENCES, join_directions, "Join a forward and a reverse recurrent operator."),
     Pass("linear-scans", Stage.RECURRENCES, each_loop(scan_linear), "Use CumSum, or scan in blocks."),
     Pass("merge-products", Stage.STEPS, each_node(merge_products), "Merge products that share an operand."),

@@ -23,7 +23,7 @@ def cancel_reshapes(loop: Loop, build: Builder, context: Context) -> None:
         return
     for node in loop.body.live_nodes():
         chain = _chain(loop, node.inputs[0], node.output.shape) if _can_go(loop, node) else []
-        if len(chain) > 1 or (chain and not _changes_ones(chain[0][0])):
+        if len(chain) > 1 or (chain and not changes_ones(chain[0][0])):
             _cancel(node, chain, Builder(loop.body))
             context.done(loop, "cancelled reshapes within a step")
     for carry in loop.carries:
@@ -33,7 +33,7 @@ def cancel_reshapes(loop: Loop, build: Builder, context: Context) -> None:
             return
 
 
-def _changes_ones(node: Node) -> bool:
+def changes_ones(node: Node) -> bool:
     if not isinstance(operator_of(node), Reshaping) or node.inputs[0].shape is None or node.output.shape is None:
         return False
     return differ_by_ones(node.inputs[0].shape, node.output.shape)
@@ -42,14 +42,14 @@ def _changes_ones(node: Node) -> bool:
 def _can_go(loop: Loop, node: Node) -> bool:
     """Its input may also be a result of the step, if the step itself reads its output."""
     readers = (node, loop.body) if node.output.outputs else (node,)
-    return _changes_ones(node) and all(user in readers for user in node.inputs[0].users)
+    return changes_ones(node) and all(user in readers for user in node.inputs[0].users)
 
 
 def _chain(loop: Loop, value: Value, shape: Shape) -> Chain:
     """The elementwise nodes that make `value`, after a first node that could as well give `shape`; or nothing."""
     chain: Chain = []
     while (node := value.producer) and node.graph is loop.body and (not chain or only_reader(value)):
-        if _changes_ones(node) or _kept_shape(node) == shape:
+        if changes_ones(node) or _kept_shape(node) == shape:
             return [(node, node.inputs[0]), *chain]
         busy = [x for x in dict.fromkeys(node.inputs) if not is_free(loop, x)]
         if not is_elementwise(node) or node.op == "PRelu" or len(busy) != 1 or busy[0].shape != value.shape:
@@ -74,7 +74,7 @@ def _kept_shape(node: Node) -> Shape | None:
 def _cancel(node: Node, chain: Chain, build: Builder) -> None:
     (first, source), *rest = chain
     old, new = node.inputs[0], node.output.shape
-    result = build.reshape(source, new) if _changes_ones(first) else build.like(first, first.inputs, keepdims=1)[0]
+    result = build.reshape(source, new) if changes_ones(first) else build.like(first, first.inputs, keepdims=1)[0]
     for step, through in rest:
         (result,) = build.like(
             step, [result if x is through else _aligned(x, old.shape, new, build) for x in step.inputs]
@@ -97,16 +97,16 @@ def _better_shape(loop: Loop, carry: Carry) -> Shape | None:
     if not last or last.graph is not loop.body or list(carry.next.users) != [loop.body]:
         return None
     if not carry.current.users:
-        return last.inputs[0].shape if _changes_ones(last) else None
+        return last.inputs[0].shape if changes_ones(last) else None
     first = only_reader(carry.current)
-    if first and first is not last and _changes_ones(first) and _chain(loop, carry.next, first.output.shape):
+    if first and first is not last and changes_ones(first) and _chain(loop, carry.next, first.output.shape):
         return first.output.shape
     return None
 
 
 def _reshape_carry(loop: Loop, carry: Carry, shape: Shape, build: Builder) -> None:
     inside, last = Builder(loop.body), carry.next.producer
-    direct = last.inputs[0] if last and _changes_ones(last) else carry.next
+    direct = last.inputs[0] if last and changes_ones(last) else carry.next
     shaped = loop.add_carry(build.reshape(carry.initial, shape), carry.current.name)
     loop.set_next(shaped.current, inside.reshape(direct, shape))
     loop.remove_carry(carry.current)
