@@ -60,6 +60,16 @@ def test_rows_survive_the_optimizer_of_onnx_runtime(position):
         assert_close(with_runtime_optimizations(result).run(None, feed), session(model).run(None, feed))
 
 
+def test_a_cast_before_a_product_goes_before_the_transpose():
+    model = parse(
+        """g (float[B,T,2] x) => (double[T,B,3] y, double[T,B,2] z) {
+            t = Transpose<perm=[1,0,2]>(x) c = Cast<to=11>(t) y = MatMul(c, w) z = Neg(c) }""",
+        w=normal(2, 3, dtype=float),
+    )
+    result, _ = optimized(model, [{"x": normal(2, steps, 2)} for steps in (0, 1, 7)])
+    assert [node.op_type for node in result.graph.node][:2] == ["Cast", "Transpose"]
+
+
 def test_a_loop_inside_a_function_is_reached():
     inner = loop(SIGNATURE, STATES, "e = Exp(x) h2 = Add(h, e)")
     function = onnx.helper.make_function("local", "F", ["n", "x"], ["y", "ys"], inner.graph.node, inner.opset_import)

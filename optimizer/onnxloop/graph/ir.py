@@ -222,6 +222,10 @@ class Node(_ByIdentity, gs.Node):
         direct = [value for value in self.inputs if value]
         return direct + [value for body in self.bodies for value in body.captures()] if self.bodies else direct
 
+    def walk(self) -> list[Node]:
+        """The node itself, and those in its bodies at every depth."""
+        return [self, *(inner for body in self.bodies for inner in body.walk())]
+
     def replace_with(self, *values: Value) -> None:
         for old, new in zip(self.outputs, values, strict=True):
             old.replace_with(new)

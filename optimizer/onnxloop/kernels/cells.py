@@ -104,7 +104,8 @@ class _Cell:
         states = [lowering.state(FLOAT32, self.shape, read) for read in initial]
         outputs = Buffer("rows", FLOAT32, (self.steps, *self.shape))
         with lowering.block() as body:
-            results = {"LSTM": self._lstm, "GRU": self._gru, "RNN": self._rnn}[self.node.op](*states)
+            one_state = self._gru if self.node.op == "GRU" else self._rnn
+            results = self._lstm(*states) if self.node.op == "LSTM" else one_state(*states)
             lowering.copy(
                 self.shape,
                 lambda at: outputs((self._time(self.step.dim, at[0]), *at)),

@@ -9,12 +9,11 @@ from onnxloop.graph.load import Model
 from onnxloop.graph.loop import Loop
 from onnxloop.graph.save import save
 from onnxloop.journal import Entry, Journal, Settings
-from onnxloop.kernels import cells
 from onnxloop.kernels.cpu.source import cpu_source
 from onnxloop.kernels.cuda.nvrtc import compile_images
 from onnxloop.kernels.cuda.source import cuda_source, embedded
 from onnxloop.kernels.fuse import fuse
-from onnxloop.kernels.groups import find_groups, is_size
+from onnxloop.kernels.groups import find_groups, is_recurrent, is_size
 from onnxloop.kernels.ir import Program
 from onnxloop.kernels.lower import lower
 from onnxloop.kernels.outline import Region, mark, outline, results_of
@@ -62,7 +61,9 @@ def extract_kernels(
     proto: onnx.ModelProto, settings: Settings, journal: Journal
 ) -> tuple[onnx.ModelProto, dict[str, Program]]:
     """The optimized model with a call in place of each group, and the program behind each name that it calls."""
-    model = rewritten(proto, replace(settings, for_kernels=REWRITE not in settings.skip), journal)
+    model = rewritten(
+        proto, replace(settings, for_kernels=REWRITE not in settings.skip, skip=settings.skip | {"cells"}), journal
+    )
     if model is None:
         return proto, {}
     regions = [] if REWRITE in settings.skip else _regions(model, settings, journal)
@@ -96,12 +97,10 @@ def _regions(model: Model, settings: Settings, journal: Journal) -> list[Region]
             context.declined(group[0], str(error))
             continue
         regions.append(mark(group, fuse(program), inputs, results))
-        parts = [part for node in group for part in (node, *(inner for body in node.bodies for inner in body.walk()))]
-        for loop in [part for part in parts if isinstance(part, Loop) or cells.is_cell(part)]:
-            context.done(
-                loop, "compiled into one kernel" if isinstance(loop, Loop) else f"compiled {loop} into a kernel"
-            )
-        if not any(isinstance(part, Loop) or cells.is_cell(part) for part in parts):
+        loops = [part for node in group for part in node.walk() if is_recurrent(part)]
+        for loop in loops:
+            context.done(loop, f"compiled {'' if isinstance(loop, Loop) else f'{loop} '}into one kernel")
+        if not loops:
             context.done(group[0], f"fused {len(group)} operators into one kernel")
     del journal.entries[failure]
     for entry in context.entries:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from onnxloop.graph import scalar
 from onnxloop.graph.scalar import Expr
-from onnxloop.graph.symbolic import Dim, Symbol, estimate, product
+from onnxloop.graph.symbolic import Dim, Symbol, estimate, product, substitute
 from onnxloop.kernels.ir import Nest, Role, Statement, Steps, Tile, buffer_of, extent
 
 TRANSCENDENTAL = 12
@@ -47,20 +47,17 @@ def work(block: Iterable[Statement]) -> Dim:
             each = sum(cost_of(expr) * repeats(expr, counters) for expr in scalar.walk(*statement.values))
             total += (each + 2) * product(map(extent, statement.axes))
         elif isinstance(statement, Tile):
-            rest = statement.rest
-            total += _at_most(inside, rest, statement.length) * extent(statement.index)
+            total += _with(inside, statement.rest, statement.length) * extent(statement.index)
         elif isinstance(statement, Steps):
-            known = statement.count is None and not statement.loads
-            total += _at_most(inside, statement.counter, statement.trips) * (
-                statement.stop.data if known else statement.trips
-            )
+            trips = statement.trips if statement.count or statement.loads else statement.stop.data
+            total += _with(inside, statement.counter, statement.trips) * trips
         else:
             total += inside
     return total
 
 
-def _at_most(dim: Dim, symbol: Symbol | None, bound: int) -> Dim:
-    return scalar.symbolic.substitute(dim, {symbol: bound} if symbol else {})
+def _with(dim: Dim, symbol: Symbol | None, number: int) -> Dim:
+    return substitute(dim, {symbol: number} if symbol else {})
 
 
 def weights_in(reduction: Expr) -> list[Expr]:

@@ -1,7 +1,7 @@
 """Fewer nests and fewer buffers: compute values where they are used, and store them where they end up."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -35,11 +35,11 @@ _FULL_VECTOR = 16  # elements
 
 
 def fuse(program: Program) -> Program:
-    body = _live(program.body)
+    body = _merge(_live(program.body), _are_siblings)
     body = _checks_first(_inline(body, _writers(body)))
     for _ in range(2):  # each step makes room for the other
-        body = _live(_merge(body))
         body = _live(_forward(body, _writers(body), _rewritten(body)))
+        body = _live(_merge(body, _share_a_buffer))
     return replace(program, body=body)
 
 
@@ -54,7 +54,7 @@ def _rewritten(body: Block) -> set[Buffer]:
 def _live(body: Block) -> Block:
     """Without what no output and no check depends on, and without stores that change nothing."""
     sources: dict[Buffer, list[Buffer]] = {}
-    pending = []
+    pending: list[Buffer] = []
     for statement in walk(body):
         if not isinstance(statement, Nest):
             pending += map(buffer_of, statement.loads)
@@ -147,7 +147,9 @@ def _inlined(producer: Nest, rest: Block) -> Block:
 
 def _may_inline(producer: Nest, rest: Block, writers: Counter[Buffer]) -> bool:
     buffer = buffer_of(producer.targets[0])
-    if buffer.role is not Role.TEMPORARY or writers[buffer] > 1 or not _covers(producer.targets[0], producer.axes):
+    if len(producer.targets) > 1 or buffer.role is not Role.TEMPORARY or writers[buffer] > 1:
+        return False
+    if not _covers(producer.targets[0], producer.axes):
         return False
     last = max((position for position, statement in enumerate(rest) if buffer in statement.reads), default=-1)
     return last >= 0 and all(producer.reads.keys().isdisjoint(statement.writes) for statement in rest[: last + 1])
@@ -159,10 +161,12 @@ def _pays(producer: Nest, rest: Block) -> bool:
     regular = all(is_affine(position_of(load), producer.axes) for load in producer.loads)
     if not cost and regular:
         return True
-    evaluations = 0
+    evaluations, cost = 0, cost + max(len(producer.loads) - 1, 0)
     for load, consumer, around in uses:
         if not isinstance(consumer, Nest) or value.depth + max(v.depth for v in consumer.values) > _DEEPEST:
             return False
+        if consumer.serial is not None or any(written.role is Role.STATE for written in consumer.writes):
+            return False  # an update must come last; `_merge` and `_forward` do it in place where they can
         counters = counters_of(consumer)
         loops = [counter for statement in (*around, consumer) for counter in statement.counters]
         in_position = any(
@@ -173,7 +177,7 @@ def _pays(producer: Nest, rest: Block) -> bool:
         if (cost > _ROUND_TRIP or not regular) and (not load.symbols.issuperset(loops) or scalar.lookups(load)):
             return False
         each = consumer.trips * estimate(repeats(load, counters))
-        if around and cost >= TRANSCENDENTAL and not _fills_vectors(load, consumer):
+        if around and arithmetic(value) >= TRANSCENDENTAL and not _fills_vectors(load, consumer):
             return False  # along time it has full vectors, and is off the chain from step to step
         if producer.reductions and (around or not counters.isdisjoint(load.symbols) or not _suits(producer, consumer)):
             return False
@@ -205,15 +209,24 @@ def _suits(a: Nest, b: Nest) -> bool:
     return not clash and a.serial is b.serial is None and len({*a.reductions, *b.reductions}) <= _MOST_REDUCTIONS
 
 
-def _merge(block: Block) -> Block:
+def _share_a_buffer(a: Nest, b: Nest) -> bool:
+    return not a.buffers.keys().isdisjoint(b.buffers)
+
+
+def _are_siblings(a: Nest, b: Nest) -> bool:
+    """Reductions of the same tensor, such as its largest element and that element's position."""
+    return _by_rows(a) and _by_rows(b) and a.reads.keys() == b.reads.keys()
+
+
+def _merge(block: Block, related: Callable[[Nest, Nest], bool]) -> Block:
     done: list[Statement] = []
     for statement in block:
-        done.append(statement := statement.with_blocks(_merge))
+        done.append(statement := statement.with_blocks(lambda inner: _merge(inner, related)))
         for position in reversed(range(max(len(done) - _LOOKBACK, 0), len(done) - 1)):
             partner = done[position]
-            if not (
-                isinstance(statement, Nest) and isinstance(partner, Nest) and (both := _joined(partner, statement))
-            ):
+            if not (isinstance(statement, Nest) and isinstance(partner, Nest) and related(partner, statement)):
+                continue
+            if not (both := _joined(partner, statement)):
                 continue
             before: list[Statement] = []
             after: list[Statement] = []
@@ -228,7 +241,7 @@ def _merge(block: Block) -> Block:
 
 def _joined(first: Nest, second: Nest) -> Nest | None:
     """One nest that does both, if each position of `second` depends on the same position of `first` alone."""
-    if [*map(extent, first.axes)] != [*map(extent, second.axes)] or first.buffers.keys().isdisjoint(second.buffers):
+    if [*map(extent, first.axes)] != [*map(extent, second.axes)]:
         return None
     if not _suits(first, second) or max(v.depth for v in first.values) + max(v.depth for v in second.values) > _DEEPEST:
         return None
@@ -241,12 +254,20 @@ def _joined(first: Nest, second: Nest) -> Nest | None:
         if any(buffer_of(load) in writer.writes and load not in writer.targets for load in reader.loads):
             return None
     stored = {t: cast(v, buffer_of(t).dtype) for t, v in zip(first.targets, first.values, strict=True)}
-    values = _forwarded(second.values, stored)
-    return replace(first, targets=first.targets + second.targets, values=first.values + values)
+    counters = {extent(reduction.data[1]): reduction.data[1] for reduction in first.reductions}
+    values = map(scalar.rewriter(lambda expr: stored.get(expr) or _recounted(expr, counters, second)), second.values)
+    return replace(first, targets=first.targets + second.targets, values=(*first.values, *values))
 
 
-def _forwarded(values: tuple[Expr, ...], stored: dict[Expr, Expr]) -> tuple[Expr, ...]:
-    return tuple(map(scalar.rewriter(lambda expr: stored.get(expr, expr)), values))
+def _recounted(expr: Expr, counters: dict[Dim, Symbol], nest: Nest) -> Expr:
+    """A reduction over the counter that its neighbours of the same length use, so that they share their terms."""
+    if expr.op != "reduce" or not (shared := counters.get(extent(expr.data[1]))):
+        return expr
+    if any(not counters_of(nest).isdisjoint(reduction.symbols) for reduction in nest.reductions):
+        return expr
+    return Expr(
+        "reduce", expr.dtype, (scalar.substitute(expr.args[0], {expr.data[1]: shared.dim}),), (expr.data[0], shared)
+    )
 
 
 def _forward(block: Block, writers: Counter[Buffer], rewritten: set[Buffer]) -> Block:
@@ -273,6 +294,8 @@ def _forwarding(
     assert isinstance(copy, Nest)
     if source.role is not Role.TEMPORARY or source is destination or source.dtype != destination.dtype:
         return None
+    if destination.role is Role.STATE and writers[source] > 1 and source not in rewritten:
+        return None  # filled in parts, the state could no longer be cut into pieces
     in_a_step = any(symbol.limit is not None for symbol in target.symbols.difference(copy.axes))
     if in_a_step or not _covers(value, copy.axes) or _writers(block[:position])[source] != writers[source]:
         return None

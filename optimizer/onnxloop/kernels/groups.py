@@ -1,6 +1,6 @@
 """Finds fusion groups: maximal runs of nodes that one kernel can replace without creating a cycle."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
@@ -35,15 +35,16 @@ def is_size(value: Value) -> bool:
 
 def obstacle(node: Node) -> Obstacle | None:
     """The first node, at any depth, that keeps `node` out of a kernel."""
-    inner = [node, *(part for body in node.bodies for part in body.walk())]
+    inner = sorted(node.walk(), key=lambda part: bool(part.bodies))  # a cause comes before the loop that it unsettles
     if len(inner) > _MOST_NODES:
         return Obstacle(node, f"it has more than {_MOST_NODES} nodes")
-    for part in sorted(inner, key=lambda part: bool(part.bodies)):  # a cause before the loop that it unsettles
-        try:
+    try:
+        for part in inner:
             _require_formula(part)
+        for part in inner:
             _require_fixed_sizes(part, node)
-        except UnknownError as error:
-            return Obstacle(part, str(error))
+    except UnknownError as error:
+        return Obstacle(part, str(error))
     return None
 
 
@@ -74,18 +75,19 @@ def _require_fixed_sizes(node: Node, root: Node) -> None:
                 raise UnknownError(f"the shape of '{value.name}' depends on data or on the step")
 
 
-def _is_recurrent(node: Node) -> bool:
-    return isinstance(node, Loop) or cells.is_cell(node) or any(map(_is_recurrent, _children(node)))
+def is_recurrent(node: Node) -> bool:
+    return isinstance(node, Loop) or cells.is_cell(node)
 
 
-def _children(node: Node) -> Iterator[Node]:
-    return (inner for body in node.bodies for inner in body.live_nodes())
+def _has_loop(group: list[Node]) -> bool:
+    return any(is_recurrent(part) for node in group for part in node.walk())
 
 
 def _is_heavy(node: Node, in_loop: bool) -> bool:
     """Whether it is a product that ONNX Runtime does at least as well on its own."""
     if node.bodies:
-        return not isinstance(node, Loop) and any(_is_heavy(inner, in_loop) for inner in _children(node))
+        inner = (part for body in node.bodies for part in body.live_nodes())
+        return not isinstance(node, Loop) and any(_is_heavy(part, in_loop) for part in inner)
     if node.op not in _PRODUCTS:
         return False
     if node.op == "Conv":
@@ -108,13 +110,13 @@ def find_groups(graph: Graph, context: Context) -> list[list[Node]]:
 
     groups = _components(graph, light)
     if not in_loop:  # products only gain from a kernel next to a loop
-        stay = {n for group in groups if not any(map(_is_recurrent, group)) for n in group if _has_product(n)}
+        stay = {n for group in groups if not _has_loop(group) for n in group if _has_product(n)}
         groups = _components(graph, lambda node: node not in stay and light(node)) if stay else groups
     groups = [group for group in groups if _pays(group, context)]
     taken = {node for group in groups for node in group}
     for node in graph.live_nodes():
         if node not in taken:
-            if (isinstance(node, Loop) or cells.is_cell(node)) and (found := blocked(node)):
+            if is_recurrent(node) and (found := blocked(node)):
                 loop = node.name if isinstance(node, Loop) else ""
                 context.entries.append(Entry(context.name, False, loop, str(found.node), found.reason))
             for body in node.bodies if isinstance(node, Loop) or node.op == "If" else ():
@@ -123,14 +125,14 @@ def find_groups(graph: Graph, context: Context) -> list[list[Node]]:
 
 
 def _has_product(node: Node) -> bool:
-    return node.op in _PRODUCTS or any(map(_has_product, _children(node)))
+    return any(part.op in _PRODUCTS for part in node.walk())
 
 
 def _pays(group: list[Node], context: Context) -> bool:
-    if sum(1 + sum(1 for body in node.bodies for _ in body.walk()) for node in group) > 2 * _MOST_NODES:
+    if sum(len(node.walk()) for node in group) > 2 * _MOST_NODES:
         context.declined(group[0], f"its group has more than {2 * _MOST_NODES} nodes")
         return False
-    if any(map(_is_recurrent, group)):
+    if _has_loop(group):
         return True
     if enclosing_loop(group[0].graph):
         return len(group) >= _FEWEST_OPERATORS
@@ -157,9 +159,9 @@ def _components(graph: Graph, eligible: Callable[[Node], bool]) -> list[list[Nod
         level[node] = max([*raised, 0 if node in members else -1])
     for node in reversed(nodes):  # views and fills go to where they are read
         users = [user for value in node.outputs for user in value.users]
-        if node in members and operator_of(node).moves_data_only and users:
-            if all(isinstance(user, Node) and node in joins.get(user, ()) for user in users):
-                level[node] = min(level[user] for user in users)  # type: ignore[index]
+        joined = [level[user] for user in users if isinstance(user, Node) and node in joins.get(user, ())]
+        if operator_of(node).moves_data_only and joined and len(joined) == len(users):
+            level[node] = min(joined)
     leader = {node: node for node in members}
 
     def find(node: Node) -> Node:
@@ -182,7 +184,6 @@ def _size_sources(node: Node) -> set[Node]:
     """The nodes whose results decide the shapes that `node` works with."""
     if node.op in _VIEWS:  # they need no memory, so their sizes may become known late
         return set()
-    parts = [node, *(inner for body in node.bodies for inner in body.walk())]
-    values = (value for part in parts for value in (*part.inputs, *part.outputs) if value)
+    values = (value for part in node.walk() for value in (*part.inputs, *part.outputs) if value)
     origins = (symbol.origin[0] for value in values for symbol in symbols(*value.shape))
     return {origin.producer for origin in origins if origin.producer and origin.producer is not node}

@@ -140,6 +140,7 @@ class Lowering:
             self.emit(Check(axes, condition, message))
 
     def node(self, node: Node) -> None:
+        readers: Sequence[Reader]
         if isinstance(node, Loop):
             readers = self._loop(node)
         elif node.bodies:

@@ -5,8 +5,8 @@ whatever lies between the two is copied into the function.
 """
 
 import hashlib
-from collections.abc import Container
-from dataclasses import dataclass
+from collections.abc import Callable, Container
+from dataclasses import dataclass, replace
 
 import onnx
 
@@ -26,9 +26,13 @@ class Region:
     members: set[Node]
 
 
+def _users_within(nodes: list[Node]) -> set[Node | Graph]:
+    parts = [part for node in nodes for part in node.walk()]
+    return {*parts, *(body for part in parts for body in part.bodies)}
+
+
 def results_of(group: list[Node]) -> list[Value]:
-    inside = {part for node in group for part in [node, *(inner for body in node.bodies for inner in body.walk())]}
-    inside |= {body for node in list(inside) for body in node.bodies}  # type: ignore[misc]
+    inside = _users_within(group)
     return [value for node in group for value in node.outputs if value and not inside.issuperset(value.users)]
 
 
@@ -42,36 +46,23 @@ def outline(region: Region, foreign: Container[Node]) -> tuple[onnx.FunctionProt
     graph, known = region.marker.graph, len(region.program.inputs)
     given, results = region.marker.inputs[:known], region.marker.inputs[known:]
     region.marker.remove()
-    function = Graph(graph.opset)
-    copies: dict[Value, Value] = {value: _like(value) for value in given}
-    inputs, needed, pending = list(given), set(), list(results)
-    while pending:
-        value = pending.pop()
-        node = value.producer
-        if value in copies or node in needed or (isinstance(value, Constant) and value.size <= CONTENT_LIMIT):
-            continue
-        if (
-            node
-            and node.graph is graph
-            and node.domain != KERNEL_DOMAIN
-            and (node in region.members or node not in foreign)
-        ):
-            needed.add(node)
-            pending += node.reads()
-        else:
-            inputs.append(value)
-            copies[value] = _like(value)
-    function.set_inputs(copies[value] for value in inputs)
-    nodes = [node for node in graph.live_nodes() if node in needed]
+
+    def belongs(node: Node) -> bool:
+        return node.graph is graph and node.domain != KERNEL_DOMAIN and (node in region.members or node not in foreign)
+
+    nodes, inputs = _between(graph, given, results, belongs)
+    copies = {value: _like(value) for value in inputs}
+    function = Graph(graph.opset, [copies[value] for value in inputs])
     _copy(nodes, function, copies)
     function.set_outputs(copies[value] for value in results)
     extra = tuple(Buffer("unread", value.dtype, value.shape, Role.INPUT) for value in inputs[known:])
-    program = Program(region.program.inputs + extra, region.program.outputs, region.program.sizes, region.program.body)
+    program = replace(region.program, inputs=region.program.inputs + extra)
     proto = _function(function, _signature(program, inputs))
-    call = Node(proto.name, inputs, map(_like, results), name=proto.name, domain=KERNEL_DOMAIN)
-    graph.append(call)
+
+    call = graph.append(Node(proto.name, inputs, map(_like, results), name=proto.name, domain=KERNEL_DOMAIN))
+    inside = _users_within(nodes)
     for old, new in zip(results, call.outputs, strict=True):
-        old.replace_with(new, keep=[inner for node in nodes for inner in _within(node)])
+        old.replace_with(new, keep=inside)
     for node in reversed(nodes):
         if not any(value.users for value in node.outputs):
             node.remove()
@@ -79,9 +70,26 @@ def outline(region: Region, foreign: Container[Node]) -> tuple[onnx.FunctionProt
     return proto, program
 
 
-def _within(node: Node) -> list[Node]:
-    parts = [node, *(inner for body in node.bodies for inner in body.walk())]
-    return [*parts, *(body for part in parts for body in part.bodies)]  # type: ignore[list-item]
+def _between(
+    graph: Graph, given: list[Value], results: list[Value], belongs: Callable[[Node], bool]
+) -> tuple[list[Node], list[Value]]:
+    """The nodes that make `results`, and all that they read: `given` first."""
+    inputs, nodes, pending = list(given), set[Node](), list(results)
+    while pending:
+        value = pending.pop()
+        if value in inputs or value.producer in nodes or _is_small_constant(value):
+            continue
+        if value.producer and belongs(value.producer):
+            nodes.add(value.producer)
+            pending += value.producer.reads()
+        else:
+            inputs.append(value)
+    return [node for node in graph.live_nodes() if node in nodes], inputs
+
+
+def _is_small_constant(value: Value) -> bool:
+    """These are part of the function, where ONNX's shape inference can see them."""
+    return isinstance(value, Constant) and value.size <= CONTENT_LIMIT
 
 
 def _like(value: Value) -> Value:
@@ -92,8 +100,7 @@ def _like(value: Value) -> Value:
 
 def _copy(nodes: list[Node], into: Graph, copies: dict[Value, Value]) -> None:
     def seen(value: Value) -> Value:
-        small = isinstance(value, Constant) and value.size <= CONTENT_LIMIT
-        return value if small or value is ABSENT else copies[value]
+        return value if _is_small_constant(value) or value is ABSENT else copies[value]
 
     def made(value: Value) -> Value:
         copies[value] = _like(value) if value else ABSENT

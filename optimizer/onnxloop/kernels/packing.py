@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 from onnxloop.graph import scalar
 from onnxloop.graph.scalar import Expr, working_type
-from onnxloop.graph.symbolic import Dim, Shape, Symbol, ceildiv, estimate, floordiv, minimum, modulo, product
-from onnxloop.kernels.ir import Buffer, Nest, Role, buffer_of, extent, span
+from onnxloop.graph.symbolic import Dim, Shape, Symbol, ceildiv, estimate, floordiv, minimum, modulo, product, within
+from onnxloop.kernels.ir import Buffer, Nest, Role, buffer_of, extent, position_of, span
 
 # The order of a packed weight: each entry is a symbol, or a symbol's quotient or remainder by some number.
 Digit = tuple[Symbol, int, int]  # (symbol // divisor) % size
@@ -15,11 +15,11 @@ def is_packable(load: Expr) -> bool:
     """Whether a copy with one axis for each symbol can stand in for it, and is no larger."""
     if buffer_of(load).role is not Role.WEIGHT or scalar.lookups(load):
         return False
-    limits = [symbol.limit for symbol in load.symbols]
-    fixed = all(
-        isinstance(limit, int) and not symbol.origin for symbol, limit in zip(load.symbols, limits, strict=True)
-    )
-    return fixed and estimate(product(map(extent, load.symbols))) <= estimate(product(buffer_of(load).shape))
+    shape = buffer_of(load).shape
+    if not all(isinstance(symbol.limit, int) and not symbol.origin for symbol in load.symbols):
+        return False
+    unguarded = all(map(within, position_of(load), shape))  # the copy is made whichever branches run
+    return unguarded and estimate(product(map(extent, load.symbols))) <= estimate(product(shape))
 
 
 def whole(symbol: Symbol) -> Digit:

@@ -2,6 +2,7 @@
 
 Gather(x, Range(a, b, -1))       it becomes a Slice, which reads a negative bound as counted from the end
 Reshape(x, Concat(0, size, 3))   the size becomes -1, which fails when x is empty
+MatMul(Cast(Transpose(x)), w)    the first two change places, which can leave the graph broken and crash
 """
 
 from onnxloop.graph.ir import Graph, Node, Value, constant
@@ -14,7 +15,7 @@ def avoid_pitfalls(graph: Graph) -> None:
     for node in pending:
         if not node.domain and (_becomes_wrong_slice(node) or _loses_a_size(node)):
             node.set_input(1, _disguised(node.inputs[1], graph))
-        graph.append(node)
+        graph.append(_cast_first(node, graph) if _is_cast_before_product(node) else node)
         for body in node.bodies:
             avoid_pitfalls(body)
 
@@ -29,6 +30,23 @@ def _loses_a_size(node: Node) -> bool:
     if node.op != "Reshape" or node.attrs.get("allowzero") or not (request := node.input(1).made_by("Concat")):
         return False
     return any(part.array is not None and not part.array.all() for part in request.inputs)
+
+
+def _is_cast_before_product(node: Node) -> bool:
+    if node.op != "Cast" or node.domain or not node.inputs[0].made_by("Transpose"):
+        return False
+    return any(isinstance(user, Node) and user.op == "MatMul" for user in node.output.users)
+
+
+def _cast_first(cast: Node, graph: Graph) -> Node:
+    transpose = cast.inputs[0].producer
+    assert transpose is not None
+    early = graph.append(Node("Cast", transpose.inputs, [Value(cast.output.name)], cast.attrs))
+    cast.op, cast.attrs = "Transpose", transpose.attrs
+    cast.set_inputs(early.outputs)
+    if not transpose.output.users:
+        transpose.remove()
+    return cast
 
 
 def _disguised(vector: Value, graph: Graph) -> Value:

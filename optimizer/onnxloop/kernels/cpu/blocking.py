@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from onnxloop.graph.symbolic import Dim, Symbol, at_most, estimate, product
-from onnxloop.kernels.cost import weight_bytes, weights_in, work
+from onnxloop.kernels.cost import arithmetic, weight_bytes, weights_in, work
 from onnxloop.kernels.ir import Block, Nest, Statement, Steps, Tile, accesses, buffer_of, extent, position_of, walk
 from onnxloop.kernels.tiling import Cut, alone, state_axes, tile
 
@@ -14,6 +14,7 @@ _STEP_BYTES = 2**17  # of hoisted results in one block of steps
 _ROUND_STEPS = 24  # a multiple of every register tile's height
 _PIECE = 8192  # elements, for work outside loops
 _CHANNELS = 128
+_LIGHT_STEP = 8192  # work for each row; below this, rows are interleaved to hide latency
 
 
 def block_for_cpu(body: Block, lanes: int) -> Block:
@@ -46,20 +47,21 @@ def _row_cuts(steps: Steps, lanes: int) -> Iterator[Cut]:
         if _is_piece(extent(axis)) or (isinstance(extent(axis), int) and (row < 32 or axis is nest.axes[-1])):
             continue
         if weights > 4096:
-            length = 1 if _selects_weights(steps, axis, nest) else ROWS * (1 + (weights > _LARGE_WEIGHTS))
+            length = 1 if _selects_weights(steps, axis) else ROWS * (1 + (weights > _LARGE_WEIGHTS))
         else:
-            length = lanes if row < 4 else ROWS if row <= 64 else 1
+            light = estimate(work(steps.body)) <= _LIGHT_STEP * estimate(extent(axis))
+            length = lanes if row < 4 else ROWS if light and row <= 64 else 1
         yield Cut(steps, nest, axis, length)
 
 
-def _selects_weights(steps: Steps, axis: Symbol, nest: Nest) -> bool:
+def _selects_weights(steps: Steps, axis: Symbol) -> bool:
     """Whether the axis is like a direction or a head, with weights of its own."""
-    products = (inner for inner in walk([steps]) if isinstance(inner, Nest))
-    loads = (load for inner in products for reduction in inner.reductions for load in weights_in(reduction))
-    return isinstance(extent(axis), int) and any(
-        extent(axis) in (s.limit for s in position_of(load)[0].symbols)  # type: ignore[union-attr]
-        for load in loads
-        if len(position_of(load)) > 2 and not isinstance(position_of(load)[0], int)
+    products = [nest for nest in walk([steps]) if isinstance(nest, Nest) and len(nest.axes) > 1]
+    return any(
+        extent(nest.axes[0]) == extent(axis) and nest.axes[0] in load.symbols
+        for nest in products
+        for reduction in nest.reductions
+        for load in weights_in(reduction)
     )
 
 
@@ -85,6 +87,8 @@ def _channel_cuts(steps: Steps) -> Iterator[Cut]:
 
 
 def _nest_cuts(nest: Nest) -> Iterator[Cut]:
+    if not arithmetic(*nest.values) and all(buffer.is_scratch for buffer in nest.reads):
+        return
     if estimate(work([nest])) < _PIECE and all(at_most(extent(axis), _PIECE) for axis in nest.axes):
         return
     shared = [weights_in(reduction) for reduction in nest.reductions]

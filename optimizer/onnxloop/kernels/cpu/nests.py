@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from typing import NamedTuple
+
+import numpy as np
 
 from onnxloop.graph import scalar
 from onnxloop.graph.scalar import BOOL, FLOAT16, Expr
-from onnxloop.graph.symbolic import Dim, Symbol, at_most, slope, substitute
+from onnxloop.graph.symbolic import Dim, Symbol, at_most, exact_quotient, slope, substitute
 from onnxloop.kernels.cpu.schedule import Plan, Registers
 from onnxloop.kernels.cpu.vectors import has_vector_form, is_contiguous, operand_type
 from onnxloop.kernels.ir import Nest, address_of, buffer_of, extent, position_of
@@ -26,16 +27,16 @@ from onnxloop.kernels.render import (
 _SHORT = 8  # loops up to this length are left to the C compiler to unroll
 
 
-def vector_type(dtype: scalar.np.dtype) -> str:
+def vector_type(dtype: np.dtype) -> str:
     return "vbool" if dtype == BOOL else f"v{c_type(dtype)}"
 
 
 class Copies(NamedTuple):
-    """`symbol` takes `count` values from `start` on, side by side. `variable` numbers them."""
+    """`symbol` takes `many` values from `start` on, side by side. `variable` numbers them."""
 
     symbol: Symbol
     start: str
-    count: int
+    many: int
     variable: str
     active: str = ""  # how many lanes count, unless all do
 
@@ -167,7 +168,7 @@ class NestRenderer(Renderer):
         (kind, counter), dtype = reduction.data, reduction.args[0].dtype
         own = tuple(part for part in copies if part.symbol in reduction.symbols or self._counts_lanes(part, reduction))
         vector = across or self.lane in reduction.symbols
-        sizes, slot = "".join(f"[{part.count}]" for part in own), "".join(f"[{part.variable}]" for part in own)
+        sizes, slot = "".join(f"[{part.many}]" for part in own), "".join(f"[{part.variable}]" for part in own)
         total, where = self.fresh("total"), self.fresh("where") if kind.startswith("arg") else ""
         index_type = ("vi32" if at_most(extent(counter), 2**30) else "vi64") if vector else "i64"
         self.line(f"{vector_type(dtype) if vector else c_type(dtype)} {total}{sizes}[{splits}];")
@@ -214,7 +215,7 @@ class NestRenderer(Renderer):
         name = vector_type(dtype) if running.vector else c_type(dtype)
         result = self.fresh("result")
         result_type = vector_type(reduction.dtype) if running.vector and not across else c_type(reduction.dtype)
-        self.line(f"{result_type} {result}{''.join(f'[{part.count}]' for part in running.copies)};")
+        self.line(f"{result_type} {result}{''.join(f'[{part.many}]' for part in running.copies)};")
         result += "".join(f"[{part.variable}]" for part in running.copies)
         with self._each(running.copies):
             parts = [f"{total}[{split}]" for split in range(splits)]
@@ -272,7 +273,7 @@ class NestRenderer(Renderer):
     def _transfer(self, verb: str, access: Expr, *value: str) -> str:
         buffer, first = buffer_of(access), scalar.substitute(access, {self.lane: 0})
         last = position_of(access)[-1] - self.lane.dim
-        padded = buffer.roomy and scalar.symbolic.exact_quotient(last, self.lanes) is not None
+        padded = buffer.roomy and exact_quotient(last, self.lanes) is not None
         count = [] if padded or not self.active else [self.active]
         name = "vf16" if buffer.dtype == FLOAT16 else vector_type(buffer.dtype)
         return f"{verb}{'_some' * len(count)}_{name}({', '.join([f'&{self.element(first)}', *value, *count])})"
@@ -293,7 +294,7 @@ class NestRenderer(Renderer):
         return name
 
     def _vector_stores(self) -> None:
-        nest = replace(self.body)
+        nest = self.body
         values = [self.vector(value) for value in nest.values]
         for target in nest.targets:
             for lookup in scalar.lookups(target):

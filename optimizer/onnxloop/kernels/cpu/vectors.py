@@ -1,5 +1,6 @@
 """Chooses each nest's vector axis, and with it the layout of scratch buffers."""
 
+import math
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -9,7 +10,7 @@ import numpy as np
 from onnxloop.graph import scalar
 from onnxloop.graph.scalar import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, Expr
 from onnxloop.graph.symbolic import Shape, Symbol, at_most, ceildiv, estimate, slope, symbols
-from onnxloop.kernels.cost import cost_of, counters_of, repeats, work
+from onnxloop.kernels.cost import cost_of, counters_of, repeats, weight_bytes, work
 from onnxloop.kernels.ir import (
     Block,
     Buffer,
@@ -37,6 +38,7 @@ VECTOR_OPS: dict[np.dtype, set[str]] = {
     BOOL: _BITS | {"select", "load"},
 }
 _ACROSS_LANES = 10  # the cost of reducing one vector to a scalar
+_BY_LANES = 1.5  # the cost of moving an element into or out of a vector, with its own
 _UNKNOWN_LENGTH = 1.3  # a length that is only known at run time may be short
 
 Layouts = dict[Buffer, int | None]  # the innermost axis of each buffer that may be laid out freely, once chosen
@@ -105,12 +107,12 @@ class _Chooser:
         self.free: Layouts = {buffer: None for statement in body for buffer in statement.buffers if buffer.is_scratch}
 
     def greedy(self, nests: list[tuple[Nest, int]], first: Choice) -> tuple[float, dict[Nest, Choice], Layouts]:
-        layouts, choices, total = dict(self.free), {}, 0.0
+        layouts, choices, total = dict(self.free), dict[Nest, Choice](), 0.0
         for nest, times in nests:
             options = reversed(self.options(nest, layouts)) if choices else [first]
             choice = choices[nest] = min(options, key=lambda option: self._cost(nest, option, layouts))
             for access in (*nest.loads, *nest.targets):
-                for axis in [choice.axis] if choice.axis else choice.across:
+                for axis in [choice.axis] if choice.axis else sorted(choice.across, key=lambda k: k.key):
                     if layouts.get(buffer_of(access), 0) is None:
                         layouts[buffer_of(access)] = _only_dim(access, axis)
             total += times * self._cost(nest, choice, layouts)
@@ -134,24 +136,21 @@ class _Chooser:
     def _share(self, axis: Symbol) -> float:
         """Vectors for each element."""
         size = max(estimate(extent(axis)), 1)
-        return ceildiv(size, self.lanes) / size * (1 if isinstance(extent(axis), int) else _UNKNOWN_LENGTH)  # type: ignore[operator]
+        return math.ceil(size / self.lanes) / size * (1 if isinstance(extent(axis), int) else _UNKNOWN_LENGTH)
 
     def _cost(self, nest: Nest, choice: Choice, layouts: Layouts) -> float:
         counters, total = counters_of(nest), 0.0
         for expr in scalar.walk(*nest.targets, *nest.values):
             cost = float(cost_of(expr) + (expr.op == "load")) * estimate(repeats(expr, counters))
             own = {expr.data[1]} if expr.op == "reduce" else set()
-            axis = choice.axis or next(iter(choice.across & (expr.symbols | own)), None)
+            axis = choice.axis or min(choice.across & (expr.symbols | own), key=lambda k: k.key, default=None)
             if axis and (axis not in expr.symbols or self._is_vector(expr, axis, layouts)):
                 cost *= self._share(axis)
             elif axis:
-                cost = max(cost, 1) * 1.5
-            total += cost + (
-                _ACROSS_LANES * estimate(repeats(expr, counters)) / max(estimate(extent(axis)), 1)
-                if axis in own and axis
-                else 0
-            )
-        return total * nest.trips
+                cost = max(cost, 1) * _BY_LANES
+            total += cost + _ACROSS_LANES * (axis in own)
+        streams = choice.across and weight_bytes(nest) and len(nest.axes) > 1  # no tile of rows and columns then
+        return total * nest.trips * (2 if streams else 1)
 
     def _is_vector(self, expr: Expr, axis: Symbol, layouts: Layouts) -> bool:
         if expr.op != "load":

@@ -105,26 +105,24 @@ def _fits_a_thread(tile: Tile, private: list[Buffer]) -> bool:
 
 def _staged(block: Block) -> Block:
     """A barrier ends each phase of a step, so a load from far away is never hidden. Fetch many steps' worth at once."""
-    result: Block = ()
-    for statement in block:
-        rows = _rows_read(statement) if isinstance(statement, Steps) else {}
-        each = sum(estimate(product(map(extent, axes))) for axes in rows.values())
-        if not isinstance(statement, Steps) or not 0 < each <= _STAGED_ELEMENTS // 4:
-            result += (statement,)
-            continue
-        copies, moves = [], {}
-        for load, axes in rows.items():
-            fresh = {axis: Symbol("i", limit=extent(axis)) for axis in axes}
-            fresh = {statement.counter: Symbol("i", limit=statement.stop.data)} | fresh
-            buffer = Buffer("staged", load.dtype, tuple(map(extent, fresh.values())))
-            source = scalar.substitute(load, {old: new.dim for old, new in fresh.items()})
-            copies.append(Nest((*fresh.values(),), (buffer(tuple(new.dim for new in fresh.values())),), (source,)))
-            moves[load] = buffer(tuple(old.dim for old in fresh))
-        steps = statement.with_exprs(scalar.rewriter(lambda expr, moves=moves: moves.get(expr, expr)))  # type: ignore[misc]
-        cut = Cut(steps, steps, steps.counter, min(_STAGED_ELEMENTS // each, 64))
-        outside = frozenset(statement.buffers)
-        result += tile((*copies, steps), lambda inner, _, cut=cut: [cut] * (cut.statement in inner), outside)  # type: ignore[misc]
-    return result
+    return tuple(part for s in block for part in (_staged_steps(s) if isinstance(s, Steps) else [s]))
+
+
+def _staged_steps(steps: Steps) -> Block:
+    rows = _rows_read(steps)
+    each = sum(estimate(product(map(extent, axes))) for axes in rows.values())
+    if not 0 < each <= _STAGED_ELEMENTS // 4:
+        return (steps,)
+    copies, moves = [], {}
+    for load, axes in rows.items():
+        fresh = {steps.counter: Symbol("i", limit=steps.stop.data)} | {a: Symbol("i", limit=extent(a)) for a in axes}
+        buffer = Buffer("staged", load.dtype, tuple(map(extent, fresh.values())))
+        source = scalar.substitute(load, {old: new.dim for old, new in fresh.items()})
+        copies.append(Nest((*fresh.values(),), (buffer(tuple(new.dim for new in fresh.values())),), (source,)))
+        moves[load] = buffer(tuple(old.dim for old in fresh))
+    fed = steps.with_exprs(scalar.rewriter(lambda expr: moves.get(expr, expr)))
+    cut = Cut(fed, fed, fed.counter, min(_STAGED_ELEMENTS // each, 64))
+    return tile((*copies, fed), lambda block, _: [cut] if fed in block else [], frozenset(steps.buffers))
 
 
 def _rows_read(steps: Steps) -> dict[Expr, list[Symbol]]:
@@ -133,9 +131,8 @@ def _rows_read(steps: Steps) -> dict[Expr, list[Symbol]]:
     if steps.count or steps.loads or guarded or at_most(steps.stop.data, 4):
         return {}
     rows = {}
-    for nest in steps.body:
-        for load in nest.loads if isinstance(nest, Nest) else ():
-            assert isinstance(nest, Nest)
+    for nest in (statement for statement in steps.body if isinstance(statement, Nest)):
+        for load in nest.loads:
             axes = [
                 axis for axis in (*nest.axes, *sorted(counters_of(nest), key=lambda k: k.key)) if axis in load.symbols
             ]

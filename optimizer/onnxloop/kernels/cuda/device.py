@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from onnxloop.graph import scalar
@@ -10,7 +10,7 @@ from onnxloop.graph.scalar import Expr
 from onnxloop.graph.symbolic import Dim, Symbol, at_most, estimate, maximum, product
 from onnxloop.kernels.cost import work
 from onnxloop.kernels.cuda.blocking import ONE_THREAD, Team, chain
-from onnxloop.kernels.cuda.schedule import Spread, block_nests, resident_key
+from onnxloop.kernels.cuda.schedule import Spread, block_nests, counter_of, kept
 from onnxloop.kernels.ir import Block, Branch, Buffer, Check, Nest, Statement, Steps, Tile, buffer_of, extent, walk
 from onnxloop.kernels.render import Renderer, c_type, combined, phases
 
@@ -53,7 +53,7 @@ class Launch(Renderer):
         self.exchanged: Dim = 0  # words, for each team and turn
         self.positions: Dim = 1  # threads that have work at once, on the grid
         self._read, self._written = set[Buffer](), set[Buffer]()  # since the last barrier
-        self._escape = ""
+        self._escape, self._pragmas = "", dict[Symbol, str]()
         inside = set(walk(block))
         whole = Branch(scalar.TRUE, block, ())
         self._private = {buffer for buffer in whole.buffers if homes.get(buffer) in inside}
@@ -77,14 +77,8 @@ class Launch(Renderer):
         return declaration.replace("__restrict ", "") if writable and not self._lone else declaration
 
     def pragma(self, axis: Symbol) -> str:
-        return (
-            "UNROLL "
-            if axis.name != "step"
-            and axis.name != "piece"
-            and at_most(extent(axis), _UNROLLED)
-            and isinstance(axis.limit, int)
-            else self.known.get(("unroll", axis), "")
-        )
+        short = isinstance(axis.limit, int) and axis.limit <= _UNROLLED
+        return self._pragmas.get(axis, "UNROLL " if short else "")
 
     # Dealing positions to threads
 
@@ -167,19 +161,15 @@ class Launch(Renderer):
         self._stop_if_bad(check)
 
     def steps(self, steps: Steps) -> None:
-        if self.level is Level.THREAD:  # several steps' loads are in flight at once
-            self.known["unroll", steps.counter] = (
-                f"UNROLL_BY({min(max(512 // max(estimate(work(steps.body)), 1), 1), 16)}) "
-            )
+        ahead = min(max(512 // max(estimate(work(steps.body)), 1), 1), 16)  # steps whose loads are in flight at once
+        self._pragmas[steps.counter] = f"UNROLL_BY({ahead if self.level is Level.THREAD else 1}) "
         self._settle(steps)
         self._touch(set(map(buffer_of, steps.loads)), set())
         super().steps(steps)
         self._touch(set(map(buffer_of, steps.loads)), set())
-        if steps.count in self.reported and steps.count:
-            self.counts[steps.count] = self.status.claim()
-            self.line(
-                f"if (blockIdx.x == 0 && threadIdx.x == 0) status[{self.counts[steps.count]}] = {self.known[steps.count]};"
-            )
+        if (count := steps.count) and count in self.reported:
+            self.counts[count] = word = self.status.claim()
+            self.line(f"if (blockIdx.x == 0 && threadIdx.x == 0) status[{word}] = {self.known[count]};")
 
     @contextmanager
     def _maybe(self, statement: Statement, repeats: bool) -> Iterator[None]:
@@ -209,7 +199,9 @@ class Launch(Renderer):
     def _on_teams(self, tile: Tile) -> None:
         tiles, self.team = chain(tile), tile.plan
         self.line(f"const int member = blockIdx.x % {self.team.blocks};")
-        self._place([b for b in tile.buffers if b in self._private and self.homes[b].plan != ONE_THREAD])  # type: ignore[union-attr]
+        self._place(
+            [b for b in tile.buffers if b in self._private and getattr(self.homes[b], "plan", None) != ONE_THREAD]
+        )
         self.level = Level.BLOCK
         with self._dealt(
             [t.index for t in tiles], f"blockIdx.x / {self.team.blocks}", f"gridDim.x / {self.team.blocks}"
@@ -235,6 +227,7 @@ class Launch(Renderer):
     def tile(self, tile: Tile) -> None:
         tiles = chain(tile)
         if self.level is Level.THREAD or tiles[-1].plan != ONE_THREAD or not tile.parallel:
+            self._pragmas[tile.index] = ""
             self._settle(tile)
             super().tile(tile)
             return
@@ -303,11 +296,10 @@ class Launch(Renderer):
 
     def _keep_weights(self, nest: Nest) -> None:
         for load in nest.plan.resident:
-            if (key := resident_key(nest, load)) not in self.known:
-                counter = next(reduction.data[1] for reduction in nest.reductions if reduction.data[1] in load.symbols)
-                self.known[key] = name = self.fresh("kept")
-                self.line(f"{c_type(load.dtype)} {name}[{estimate(extent(counter)) // nest.plan.parts}];")
-                with self._positions(nest), self._terms([counter], nest.plan.parts) as term:
+            if (weights := kept(nest, nest.plan, load)) not in self.known:
+                self.known[weights] = name = self.fresh("kept")
+                self.line(f"{c_type(load.dtype)} {name}[{weights.registers}];")
+                with self._positions(nest), self._terms([counter_of(nest, load)], nest.plan.parts) as term:
                     self.line(f"{name}[{term}] = {self.scalar(load)};")
 
     def _reduce_together(self, nest: Nest, group: list[Expr]) -> None:
@@ -316,7 +308,7 @@ class Launch(Renderer):
         with self._terms(counters, parts) as term:
             for load in nest.plan.resident:
                 if not load.symbols.isdisjoint(counters):
-                    self.known[load] = f"{self.known[resident_key(nest, load)]}[{term}]"
+                    self.known[load] = f"{self.known[kept(nest, nest.plan, load)]}[{term}]"
             for reduction, names in zip(group, totals, strict=True):
                 self.accumulate(reduction, *names)
         if parts > 1:
@@ -367,5 +359,5 @@ class Launch(Renderer):
         with self._dealt(nest.axes, *self._workers()):
             words = self._wait([self._slot(nest, number, len(values)) for number in range(len(values))])
             self.known.update({value: f"value_in({word})" for value, word in zip(values, words, strict=True)})
-            self.stores(replace(nest))
+            self.stores(nest)
         self._barrier()

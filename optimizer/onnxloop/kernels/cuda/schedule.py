@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
+from typing import NamedTuple
 
 from onnxloop.graph import scalar
 from onnxloop.graph.scalar import FLOAT32, Expr
-from onnxloop.graph.symbolic import Symbol, at_most, ceildiv, estimate, minimum, product, slope
+from onnxloop.graph.symbolic import Dim, Shape, Symbol, at_most, ceildiv, estimate, minimum, product, slope
 from onnxloop.kernels.cost import weight_bytes, weights_in, work
 from onnxloop.kernels.cuda.blocking import ONE_THREAD, WHOLE_GRID, Team, block_for_gpu, chain
 from onnxloop.kernels.cuda.scan import with_scans
@@ -52,15 +53,32 @@ def block_nests(block: Block) -> Iterator[Nest]:
                 yield from block_nests(inner)
 
 
-def resident_key(nest: Nest, load: Expr) -> tuple[object, ...]:
+class Kept(NamedTuple):
     """Equal for loads that put the same weights into the same threads."""
-    axes = [axis for axis in nest.axes if axis not in nest.plan.serial]
-    axes += [reduction.data[1] for reduction in nest.reductions if reduction.data[1] in load.symbols][:1]
-    canonical = scalar.substitute(load, {axis: _CANONICAL[position].dim for position, axis in enumerate(axes)})
-    return canonical, nest.plan.parts, nest.plan.divided, *map(extent, axes)
+
+    load: Expr
+    sizes: Shape
+    parts: int
+    divided: bool
+
+    @property
+    def registers(self) -> int:
+        return estimate(self.sizes[-1]) // self.parts
 
 
-_CANONICAL = [Symbol() for _ in range(16)]
+def counter_of(nest: Nest, load: Expr) -> Symbol:
+    return next(reduction.data[1] for reduction in nest.reductions if reduction.data[1] in load.symbols)
+
+
+def kept(nest: Nest, plan: Spread, load: Expr) -> Kept:
+    axes = [*(axis for axis in nest.axes if axis not in plan.serial), counter_of(nest, load)]
+    canonical = scalar.substitute(load, {axis: _numbered(position).dim for position, axis in enumerate(axes)})
+    return Kept(canonical, tuple(map(extent, axes)), plan.parts, plan.divided)
+
+
+@cache
+def _numbered(_: int) -> Symbol:
+    return Symbol()
 
 
 def _parts(nest: Nest, positions: int, workers: int) -> int:
@@ -85,11 +103,11 @@ class _Planner:
             return statement.with_blocks(self.on_grid)
         loads = [load for load in statement.loads if not is_packable(load)]
         counters = [reduction.data[1] for reduction in statement.reductions]
-        by_rows = any(slope(address_of(load), k) == 1 for load in loads for k in counters) and not _reuse_axis(
-            statement
-        )
-        parts = _parts(statement, 1, WARP) if by_rows or statement.trips < WARP else 1
-        return _unrolled(self._packed(replace(statement, plan=Spread(parts, statement.serial or ()))))
+        by_rows = any(slope(address_of(load), k) == 1 for load in loads for k in counters)
+        row = _reuse_axis(statement)
+        parts = _parts(statement, 1, WARP) if (by_rows and not row) or statement.trips < WARP else 1
+        nest = self._packed(replace(statement, plan=Spread(parts, statement.serial or ())))
+        return _unrolled(nest, row) if row and parts == 1 else nest
 
     def _packed(self, nest: Nest) -> Nest:
         return self.packer.packed(nest, partial(_reading_order, nest))
@@ -101,13 +119,13 @@ class _Planner:
         team, plans = self._team(tile, inner.body)
 
         def planned(statement: Statement) -> Statement:
-            if statement in plans:
-                return self._packed(replace(statement, plan=plans[statement]))  # type: ignore[call-arg, arg-type]
+            if isinstance(statement, Nest) and statement in plans:
+                return self._packed(replace(statement, plan=plans[statement]))
             return statement.with_blocks(lambda block: map(planned, block))
 
         return replace(tile.with_blocks(lambda block: map(planned, block)), plan=team)
 
-    def _team(self, tile: Tile, body: Block) -> tuple[Team, dict[Statement, Spread]]:
+    def _team(self, tile: Tile, body: Block) -> tuple[Team, dict[Nest, Spread]]:
         """The fewest blocks whose registers hold the weights. Each block repeats all but the large reductions."""
         nests = [*block_nests(body)]
         repeated = [nest for steps in walk(body) if isinstance(steps, Steps) for nest in block_nests(steps.body)]
@@ -118,17 +136,20 @@ class _Planner:
         wanted += [s.trips for s in walk(body) if isinstance(s, Tile) and s.plan == ONE_THREAD]
         threads = min(max(1 << (max(wanted, default=1) - 1).bit_length(), WARP), _THREADS)
 
-        def plans(blocks: int, resident: bool) -> dict[Statement, Spread]:
-            return {
-                nest: _spread(nest, threads, blocks if nest in large else 1, resident and nest in repeated)
-                for nest in nests
-            }
+        pieces = {inner.index for inner in chain(tile)}
+
+        def plans(blocks: int) -> dict[Nest, Spread]:
+            return {nest: _spread(nest, threads, blocks if nest in large else 1) for nest in nests}
 
         fewest = 8 if any(not weight_bytes(nest) for nest in large) else 1
         for blocks in (n for n in (1, 2, 4, 8, 16) if n >= fewest and (large or n == 1)):
-            if _registers(chosen := plans(blocks, resident=True)) <= _RESIDENT and _holds_all(chosen, large):
+            chosen = plans(blocks)
+            chosen |= {nest: _keeping(nest, chosen[nest], Team(threads, blocks), pieces) for nest in repeated}
+            weights = {kept(nest, plan, load) for nest, plan in chosen.items() for load in plan.resident}
+            holds_all = all(chosen[nest].resident or not weight_bytes(nest) for nest in large)
+            if holds_all and sum(part.registers for part in weights) <= _RESIDENT:
                 return Team(threads, blocks), chosen
-        return Team(threads, 32 if large else 1), plans(32 if large else 1, resident=False)
+        return Team(threads, 32 if large else 1), plans(32 if large else 1)
 
 
 def _is_divisible(nest: Nest) -> bool:
@@ -136,41 +157,29 @@ def _is_divisible(nest: Nest) -> bool:
     return heavy and bool(nest.reductions) and nest.trips >= WARP and all(v.dtype == FLOAT32 for v in nest.values)
 
 
-def _spread(nest: Nest, threads: int, blocks: int, resident: bool) -> Spread:
-    fixed = [axis for axis in nest.axes if isinstance(extent(axis), int)]
-    wide = weight_bytes(nest) and estimate(product(map(extent, fixed))) >= WARP
-    serial = nest.serial or (
-        tuple(axis for axis in nest.axes if axis not in fixed) if wide and nest.serial is None else ()
-    )
-    positions = product(extent(axis) for axis in nest.axes if axis not in serial)
-    parts = _parts(nest, estimate(positions), threads * blocks)
-    spread = Spread(parts, serial, blocks > 1)
-    if not resident or not at_most(positions * parts, threads * blocks):
-        return spread
-    outermost = [reduction for group in phases(nest) for reduction in group]
-    loads = {load: reduction.data[1] for reduction in outermost for load in weights_in(reduction)}
-    others = {reduction.data[1] for reduction in nest.reductions if reduction not in outermost} | set(serial)
-    kept = [
+def _spread(nest: Nest, threads: int, blocks: int) -> Spread:
+    """A thread of a wide product walks the axes of unknown length itself, so that its weights stay the same."""
+    unknown = tuple(axis for axis in nest.axes if not isinstance(extent(axis), int))
+    wide = weight_bytes(nest) and estimate(_positions(nest, unknown)) >= WARP
+    serial = nest.serial or (unknown if wide else ())
+    return Spread(_parts(nest, estimate(_positions(nest, serial)), threads * blocks), serial, blocks > 1)
+
+
+def _positions(nest: Nest, serial: tuple[Symbol, ...]) -> Dim:
+    return product(extent(axis) for axis in nest.axes if axis not in serial)
+
+
+def _keeping(nest: Nest, plan: Spread, team: Team, pieces: set[Symbol]) -> Spread:
+    if not at_most(_positions(nest, plan.serial) * plan.parts, team.threads * (team.blocks if plan.divided else 1)):
+        return plan
+    known = pieces | set(nest.axes).difference(plan.serial)
+    loads = {load: r.data[1] for group in phases(nest) for r in group for load in weights_in(r)}
+    resident = tuple(
         load
         for load, counter in loads.items()
-        if is_packable(load) and others.isdisjoint(load.symbols) and estimate(extent(counter)) % parts == 0
-        if all(symbol.name != "step" for symbol in load.symbols)
-    ]
-    return replace(spread, resident=tuple(kept))
-
-
-def _registers(plans: dict[Statement, Spread]) -> int:
-    keys = {
-        resident_key(replace(nest, plan=plan), load)
-        for nest, plan in plans.items()
-        if isinstance(nest, Nest)
-        for load in plan.resident
-    }
-    return sum(key[-1] // key[1] for key in keys)  # type: ignore[misc, operator]
-
-
-def _holds_all(plans: dict[Statement, Spread], large: list[Nest]) -> bool:
-    return all(plans[nest].resident or not weight_bytes(nest) for nest in large)
+        if is_packable(load) and load.symbols <= {*known, counter} and estimate(extent(counter)) % plan.parts == 0
+    )
+    return replace(plan, resident=resident)
 
 
 def _reading_order(nest: Nest, load: Expr) -> list[Digit] | None:
@@ -186,25 +195,17 @@ def _reading_order(nest: Nest, load: Expr) -> list[Digit] | None:
 
 def _reuse_axis(nest: Nest) -> Symbol | None:
     """The longest axis along which all weights repeat."""
-    loads = [
-        e
-        for r in nest.reductions
-        for e in scalar.walk(r)
-        if e.op == "load" and nest.axes and nest.axes[-1] in e.symbols
-    ]
-    shared = [load for load in loads if load.data[0].role.name in ("WEIGHT", "PACKED")]
-    rows = [axis for axis in nest.axes[:-1] if shared and all(axis not in load.symbols for load in shared)]
+    weights = [load for reduction in nest.reductions for load in weights_in(reduction)]
+    rows = [axis for axis in nest.axes[:-1] if weights and all(axis not in load.symbols for load in weights)]
     return max(rows, key=lambda axis: estimate(extent(axis)), default=None)
 
 
-def _unrolled(nest: Nest) -> Nest:
+def _unrolled(nest: Nest, row: Symbol) -> Nest:
     """Each thread takes several rows, to use each weight more than once. The last row fills up what is left."""
-    row, count = _reuse_axis(nest), _ROWS // max(len(nest.reductions), 1)
-    if row is None or count < 2 or nest.plan.parts > 1 or nest.serial is not None:
-        return nest
+    count = max(_ROWS // len(nest.reductions), 1)
     group = Symbol("i", limit=ceildiv(extent(row), count))
     copies = [nest.substituted({row: minimum(group.dim * count + i, extent(row) - 1)}) for i in range(count)]
-    axes = tuple(group if axis is row else axis for axis in nest.axes)
+    targets, values = sum((copy.targets for copy in copies), ()), sum((copy.values for copy in copies), ())
     return replace(
-        nest, axes=axes, targets=sum((c.targets for c in copies), ()), values=sum((c.values for c in copies), ())
+        nest, axes=tuple(group if axis is row else axis for axis in nest.axes), targets=targets, values=values
     )

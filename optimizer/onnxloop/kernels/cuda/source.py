@@ -114,7 +114,7 @@ class _Launcher(Host):
                 self._launch(first.body if isinstance(first, Tile) and first.plan == WHOLE_GRID else group)
 
     def _read_status(self, counts: dict[Symbol, int] | None = None) -> None:
-        self.file.waits, self.unread = True, False
+        self.file.waits, self.unread = True, self.unread and self.depth > 1  # a branch may not be taken
         self.line(f"u64 {(words := self.fresh('words'))}[{self.status.words}];")
         self.call(f"cuda_read_back(call, {words}, status, sizeof {words})")
         for number, message in enumerate(self.status.messages, 1):
@@ -124,7 +124,8 @@ class _Launcher(Host):
         self.allocate_outputs()
 
     def _launch(self, block: Block) -> None:
-        later = (s.symbols for s in self.program.body if s not in block)
+        inside = set(walk(block))
+        later = (statement.symbols for statement in walk(self.program.body) if statement not in inside)
         needed = set().union(*later, *(symbols(*buffer.shape) for buffer in self.late))
         checks = len(self.status.messages)
         launch = Launch(block, self.homes, self.status, needed)
@@ -149,9 +150,8 @@ class _Launcher(Host):
             if team.blocks > 1:
                 words = self.define("i64", self.dim(launch.exchanged), "words")
                 size = self.define("i64", f"blocks / {team.blocks} * 2 * {words} * 8", "bytes")
-                self.line(
-                    f'error = (exchange = call->acquire(call, {size})) ? cuda_clear(call, exchange, {size}) : "out of memory";'
-                )
+                self.line(f"exchange = call->acquire(call, {size});")
+                self.line(f'error = exchange ? cuda_clear(call, exchange, {size}) : "out of memory";')
                 declarations += ["u64 *exchange", "i64 exchange_words"]
                 arguments += ["exchange", words]
             self.line(f"void *arguments[] = {{{', '.join(f'(void *)&{argument}' for argument in arguments)}}};")

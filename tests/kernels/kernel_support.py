@@ -1,0 +1,61 @@
+"""Compiles a model and compares it with the original: as its function, in every CPU variant, and as CUDA."""
+
+import os
+from unittest import mock
+
+import onnx
+from emulation import emulated
+from standalone import runs_natively
+
+from onnxloop.journal import Journal, Settings
+from onnxloop.kernels import groups
+from onnxloop.kernels.compiler import compile_model, extract_kernels
+from onnxloop.kernels.targets import host_target
+from onnxloop.passes.pipeline import PASSES
+from support import assert_close, operators, session
+
+NO_REWRITES = frozenset(entry.name for entry in PASSES)
+
+
+def every_node_in_a_kernel():
+    """Whether or not it pays."""
+    return mock.patch.multiple(groups, _pays=lambda *_: True, _is_heavy=lambda *_: False, _has_product=lambda _: False)
+
+
+def sessions(model, folder, cuda=True, threads=1, **settings):
+    """The compiled model and the sessions that run it, by name."""
+    built = compile_model(model, Settings(**settings), Journal())
+    onnx.checker.check_model(built.model)
+    assert built.library, "nothing was compiled"
+    (library := folder / f"library{built.suffix}").write_bytes(built.library)
+    found = {"function": session(built.model)}
+    for variant in filter(runs_natively, host_target().variants):
+        with mock.patch.dict(os.environ, ONNXLOOP_VARIANT=variant.name):
+            found[variant.name] = session(built.model, library, threads)
+    if cuda:
+        device = emulated(model, folder, nvrtc=False, **settings)
+        found["cuda"] = session(device.model, device.library)
+    return built.model, found
+
+
+def compiled(model, feeds, folder, whole=True, **options):
+    """The compiled model, once it has matched the original on every feed. `whole` wants nothing left outside."""
+    result, runners = sessions(model, folder, **options)
+    left = [op for op in operators(result) if not op.startswith("kernel_") and op != "Identity"]
+    assert not (whole and left), left
+    original = session(model)
+    for feed in feeds:
+        expected = original.run(None, feed)
+        for name, runner in runners.items():
+            for info, got, wanted in zip(model.graph.output, runner.run(None, feed), expected, strict=True):
+                try:
+                    assert_close([got], [wanted])
+                except AssertionError as error:
+                    raise AssertionError(f"{name}: {info.name}: {error}") from None
+    return result
+
+
+def programs_of(model, **settings):
+    """The fused programs, and the journal."""
+    journal = Journal()
+    return list(extract_kernels(model, Settings(**settings), journal)[1].values()), journal

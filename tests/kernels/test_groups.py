@@ -1,0 +1,66 @@
+"""Which nodes share a kernel, and what its node looks like."""
+
+import numpy as np
+import pytest
+from kernel_support import compiled, programs_of
+
+from onnxloop.journal import Journal, Settings
+from onnxloop.kernels.compiler import compile_model, extract_kernels
+from support import normal, parse
+
+FEEDS = [{"x": normal(rows, 5)} for rows in (0, 1, 7)]
+
+
+def chain(lines, outputs="float[N,5] y", **weights):
+    return parse(f"g (float[N,5] x) => ({outputs}) {{ {lines} }}", **weights)
+
+
+def calls(model):
+    return [node for node in model.graph.node if node.domain == "onnxloop"]
+
+
+def test_only_what_is_read_outside_is_an_output(tmp_path):
+    model = chain("a = Sin(x) b = Mul(a, x) c = Cos(b) y = Add(c, a)", "float[N,5] y, float[N,5] b")
+    (call,) = calls(compiled(model, FEEDS, tmp_path))
+    assert (list(call.input), list(call.output)) == (["x"], ["b", "y"])
+
+
+def test_a_path_through_another_operator_splits_the_group(tmp_path):
+    model = chain("a = Sin(x) b = Mul(a, x) c = Cos(b) d = Hardmax(c) e = Add(d, a) f = Tanh(e) y = Mul(f, b)")
+    assert len(calls(compiled(model, FEEDS, tmp_path, whole=False))) == 2
+
+
+@pytest.mark.parametrize("lines", ["a = Sin(x) y = Cos(a)", "a = MatMul(x, w) b = MatMul(a, w) y = Add(a, b)"])
+def test_small_groups_and_plain_products_stay(lines):
+    assert not programs_of(chain(lines, w=normal(5, 5)))[0]
+
+
+def test_equal_groups_share_one_kernel_and_keep_their_own_weights(tmp_path):
+    layer = "a{0} = Mul({1}, w{0}) b{0} = Sin(a{0}) c{0} = Add(b{0}, {1})"
+    lines = f"{layer.format(0, 'x')} d = LpNormalization(c0) {layer.format(1, 'd')} y = Identity(c1)"
+    model = parse(f"g (float[N,20] x) => (float[N,20] y) {{ {lines} }}", w0=normal(20), w1=normal(20, seed=1))
+    result = compiled(model, [{"x": normal(3, 20)}], tmp_path, whole=False)
+    assert (len(calls(result)), len(result.functions)) == (2, 1)
+
+
+def test_the_name_follows_the_function_and_the_shapes():
+    def name(text, width=5):
+        model = parse(f"g (float[N,{width}] x) => (float[N,{width}] y) {{ {text} }}", k=np.float32(2), j=np.float32(3))
+        return next(iter(extract_kernels(model, Settings(), Journal())[1]))
+
+    text = "a = Mul(x, k) b = Sin(a) y = Add(b, x)"
+    assert name(text) == name(text.replace("a", "other"))
+    assert len({name(text), name(text, 6), name(text.replace("k", "j")), name(text.replace("Sin", "Cos"))}) == 4
+
+
+def test_names_from_the_model_never_reach_the_source_and_builds_repeat():
+    model = chain("a = Sin(x) b = Mul(a, x) y = Cos(b)")
+    model.graph.node[0].name = model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = '*/ evil("\n'
+    first, second = (compile_model(model, Settings(), Journal()) for _ in range(2))
+    assert not any("evil" in text for text in first.sources.values())
+    assert (first.model, first.sources, first.library) == (second.model, second.sources, second.library)
+
+
+def test_a_compiled_model_compiles_again(tmp_path):
+    once = compile_model(chain("a = Sin(x) b = Mul(a, x) y = Cos(b)"), Settings(), Journal()).model
+    assert len(compiled(once, FEEDS, tmp_path).functions) == 1
