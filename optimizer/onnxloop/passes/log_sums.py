@@ -23,7 +23,10 @@ _CHOSEN = "chosen_for_small_sizes"  # an attribute that marks the loop to leave 
 
 
 def expand_log_sums(loop: Loop, build: Builder, context: Context) -> None:
-    if context.settings.for_kernels or _CHOSEN in loop.attrs or not (sums := _log_sums(loop)):
+    # On CUDA, each part would be a launch.
+    if context.settings.for_kernels or context.settings.device == "cuda":
+        return
+    if _CHOSEN in loop.attrs or not (sums := _log_sums(loop)):
         return
     size = product(sums[0].inputs[0].shape)
     if at_most(_MOST_SMALL + 1, size) or not build.sees(size) or context.settings.small:

@@ -1,29 +1,33 @@
 """The loop view becomes ONNX again: a Scan where that is possible, else a Loop.
 
 ONNX Runtime's Scan raises on zero steps, so one that may have none sits behind an If.
+On CUDA a Loop waits for the device at every step and uploads its index, so there even a loop without slices is a Scan.
 """
 
 from onnxloop.graph.ir import ABSENT, TENSOR, Graph, Node, Value, constant, is_plain
 from onnxloop.graph.loop import UNLIMITED, Loop
 from onnxloop.graph.order import sort_nodes
-from onnxloop.graph.scalar import BOOL, FLOAT32
+from onnxloop.graph.scalar import BOOL, FLOAT32, INT64
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.infer import infer_graph, record
 from onnxloop.passes.pitfalls import avoid_pitfalls
 from onnxloop.passes.rewriting import settle
+from onnxloop.provider.table import HOST_INPUTS
 
 
-def lower_loops(graph: Graph) -> None:
+def lower_loops(graph: Graph, device: str = "cpu") -> None:
     """The facts stay as they were proven on the view; do not infer again."""
     infer_graph(graph)
     loops = [node for node in graph.walk() if isinstance(node, Loop)]
     for loop in loops:
-        _prepare(loop)
+        _prepare(loop, device)
     infer_graph(graph)
     for loop in loops:
         build = Builder(loop.graph)
         position = loop.graph.nodes.index(loop)
         later, loop.graph.nodes = loop.graph.nodes[position + 1 :], loop.graph.nodes[:position]
+        if device == "cuda" and not loop.slices:
+            _count_on_device(loop)
         (_as_scan if loop.slices else _as_loop)(loop, build)
         loop.graph.nodes += later
     avoid_pitfalls(graph)
@@ -32,14 +36,13 @@ def lower_loops(graph: Graph) -> None:
 def _fits_scan(loop: Loop) -> bool:
     return (
         loop.counted
-        and bool(loop.slices)
         and all(loop.keeps_shape(carry) and carry.current.type == TENSOR for carry in loop.carries)
         and all(loop.body.outer_shape(stack.element) is not None for stack in loop.stacks)
         and all(value.shape is not None and value.dtype is not None for value in loop.body.inputs + loop.body.outputs)
     )
 
 
-def _prepare(loop: Loop) -> None:
+def _prepare(loop: Loop, device: str) -> None:
     """Leave only what the target operator has: a Loop has no slices, and neither has a count."""
     outside, inside = Builder(loop.graph), Builder(loop.body)
     if loop.count.users and loop.counted:
@@ -52,8 +55,25 @@ def _prepare(loop: Loop) -> None:
         for source, element in loop.slices:
             element.replace_with(inside.op("Gather", source, loop.index))
         loop.update(slices=[])
+    elif device == "cuda" and loop.limit.item != UNLIMITED:
+        if not loop.slices:
+            loop.add_slice(outside.full((loop.trips, 0), 0, INT64))  # empty rows count the steps
+        for value in loop.body.inputs[1:]:
+            if not value.users and is_plain(value.dtype):  # unread, it would go to the host at every step
+                loop.add_stack(inside.repeat(value, 0))
     sort_nodes(loop.graph)
     settle(loop)
+
+
+def _count_on_device(loop: Loop) -> None:
+    """Readers on the device take the step from a carry."""
+    on_host = [node for node in loop.index.outputs if loop.index in map(node.input, HOST_INPUTS.get(node.op, ()))]
+    if len(on_host) < len(loop.index.users):
+        counter = loop.add_carry(constant(0), "step")
+        record(counter.current, INT64, ())
+        record(counter.final, INT64, ())
+        loop.index.replace_with(counter.current, keep=on_host)
+        loop.set_next(counter.current, Builder(loop.body).op("Add", counter.current, constant(1)))
 
 
 def _twin(value: Value) -> Value:

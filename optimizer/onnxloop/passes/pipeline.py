@@ -18,6 +18,8 @@ from onnxloop.passes.cells import recognize_cells
 from onnxloop.passes.common import share_common
 from onnxloop.passes.contractions import contract
 from onnxloop.passes.counters import count_steps
+from onnxloop.passes.cuda_cells import expand_cell
+from onnxloop.passes.cuda_operators import replace_missing_operator
 from onnxloop.passes.dead_code import remove_dead
 from onnxloop.passes.directions import join_directions
 from onnxloop.passes.fold import fold
@@ -73,6 +75,7 @@ PASSES = (
     Pass("common", Stage.CLEAN, share_common, "Share common subexpressions and equal constants."),
     Pass("carries", Stage.CLEAN, each_loop(simplify_carries), "Remove constant and duplicate carries."),
     Pass("dead-code", Stage.CLEAN, remove_dead, "Remove nodes, carries and outputs that nothing reads."),
+    Pass("cuda-cells", Stage.STRUCTURE, each_node(expand_cell), "Make loops of cells that cuDNN lacks (CUDA only)."),
     Pass("reroll", Stage.STRUCTURE, reroll, "Turn unrolled steps into a loop."),
     Pass("rows", Stage.STRUCTURE, each_node(join_rows), "Take adjacent rows of a tensor at once."),
     Pass("nests", Stage.STRUCTURE, each_loop(flatten_nest), "Make one loop of a partly unrolled one."),
@@ -102,6 +105,7 @@ PASSES = (
     Pass("signs", Stage.STEPS, each_node(absorb_negation), "Subtract instead of negating and adding."),
     Pass("reshapes", Stage.STEPS, each_loop(cancel_reshapes), "Cancel reshapes around elementwise operators."),
     Pass("merge-loops", Stage.STEPS, merge_loops, "Merge independent loops with equal trip counts."),
+    Pass("cuda-ops", Stage.STEPS, each_node(replace_missing_operator), "Keep each step off the CPU (CUDA only)."),
     Pass("unroll", Stage.UNROLL, each_loop(unroll), "Unroll loops of one step, or all on request."),
 )
 
@@ -153,4 +157,4 @@ def worth_writing(original: onnx.ModelProto, journal: Journal) -> bool:
 
 def optimize_model(proto: onnx.ModelProto, settings: Settings, journal: Journal) -> onnx.ModelProto:
     model = rewritten(proto, settings, journal)
-    return finish(model) if model and worth_writing(proto, journal) else proto
+    return finish(model, settings.device) if model and worth_writing(proto, journal) else proto

@@ -27,8 +27,8 @@ def prepare(proto: onnx.ModelProto, context: Context) -> Model | None:
     return model
 
 
-def finish(model: Model) -> onnx.ModelProto:
-    lower_loops(model.graph)
+def finish(model: Model, device: str = "cpu") -> onnx.ModelProto:
+    lower_loops(model.graph, device)
     return save(model)
 
 

@@ -13,7 +13,7 @@ import onnx.inliner
 from onnx import GraphProto, ModelProto, NodeProto, TypeProto, helper
 
 from onnxloop.graph.load import standard_opset
-from onnxloop.protos import dims_of, fits_one_file, names_defined, names_of, subgraphs
+from onnxloop.protos import dims_of, fits_one_file, names_defined, names_of, names_read, subgraphs
 from onnxloop.provider import table
 
 HOST, DEVICE = "cpu", "cuda"
@@ -94,6 +94,7 @@ class _Fact:
     kind: str | None = None
     size: int | None = None  # of a constant, which is stored wherever it is needed
     device: str = DEVICE
+    empty: bool = False
 
 
 Facts = dict[str, _Fact]
@@ -133,11 +134,14 @@ class _Placer:
                     made_on_host.update(filter(None, node.output))
                 for name in filter(None, node.output):
                     facts[name].device = HOST
-            elif not any(subgraphs(node)) and not _is_free(node, given, returned):
+            elif not any(subgraphs(node)) and not _is_free(node, facts, given, returned):
                 cost += _LAUNCH + (_DOWNLOAD if node.op_type in WAITING else Cost())
             inner_cost, inner_places = self._bodies(node, facts, device)
             cost += inner_cost
             places += inner_places
+        # A body's input that nothing reads is still delivered, to the host.
+        if outer:
+            needs |= {(name, HOST) for name in given.difference(returned, *map(names_read, graph.node))}
         for name, device in needs:
             if name in facts and facts[name].size is None and facts[name].device != device:
                 cost += _DOWNLOAD if device == HOST else _UPLOAD
@@ -171,10 +175,11 @@ class _Placer:
         return table.missing_kernel(node.op_type, self._opset, inputs, outputs)
 
 
-def _is_free(node: NodeProto, given: set[str], returned: set[str]) -> bool:
+def _is_free(node: NodeProto, facts: Facts, given: set[str], returned: set[str]) -> bool:
     """A view that a graph returns is copied, unless it only passes an input on."""
     passes_on = node.op_type == "Identity" and node.input[0] in given
-    return node.op_type in VIEWS and (passes_on or node.output[0] not in returned)
+    shares = node.op_type in VIEWS and (passes_on or node.output[0] not in returned)
+    return shares or all(facts[name].empty for name in node.output if name)
 
 
 def _follows_host(node: NodeProto, facts: Facts, made_on_host: set[str], given: set[str]) -> str:
@@ -196,7 +201,7 @@ def _facts_of(graph: GraphProto) -> Iterator[tuple[str, _Fact]]:
     yield from ((name, _Fact()) for name in defined)
     for value in (*graph.value_info, *graph.input, *graph.output):
         if value.name in defined and (kind := _kind(value.type)):
-            yield value.name, _Fact(kind)
+            yield value.name, _Fact(kind, empty=0 in (dims_of(value.type) or ()))
     for tensor in graph.initializer:
         yield tensor.name, _Fact(_element(tensor.data_type), math.prod(tensor.dims))
     for node in graph.node:

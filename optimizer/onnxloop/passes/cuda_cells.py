@@ -1,0 +1,145 @@
+"""A recurrent operator that cuDNN does not take would run on the CPU. As a loop, it stays on the device.
+
+RNN(x, W, R, h0; Relu)   ->   loop(slice x @ W) { h = Relu(row + h @ R); stack h }
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+from onnxloop.graph.ir import Graph, Node, Value, constant
+from onnxloop.graph.loop import Loop
+from onnxloop.graph.scalar import FLOAT32, INT64
+from onnxloop.ops.builder import Builder
+from onnxloop.ops.infer import infer
+from onnxloop.ops.table import UnknownError
+from onnxloop.passes.rewriting import Context, after
+from onnxloop.provider.table import CUDNN_ACTIVATIONS, cudnn_refusal
+
+_LENGTHS, _FIRST_STATE, _PEEPHOLES = 4, 5, 7  # positions of inputs
+_PARAMETERS = {
+    **dict.fromkeys(["Relu", "Sigmoid", "Softsign", "Tanh"], ()),
+    **dict.fromkeys(["Elu", "LeakyRelu"], ("alpha",)),
+    "HardSigmoid": ("alpha", "beta"),
+}
+Activation = tuple[str, dict[str, float]]  # an operator and its attributes
+
+
+def expand_cell(node: Node, build: Builder, context: Context) -> None:
+    if not context.settings.for_cuda_provider or node.domain or node.op not in CUDNN_ACTIVATIONS:
+        return
+    if len(node.inputs) > _PEEPHOLES and not node.inputs[_PEEPHOLES]:  # the provider only counts the inputs
+        node.set_inputs(node.inputs[:_PEEPHOLES])
+        context.done(node, "dropped an empty input that hid an LSTM from cuDNN")
+    if not (refusal := cudnn_refusal(node.op, node.attrs, len(node.inputs) > _PEEPHOLES)):
+        return
+    try:
+        activations = _activations(node)
+    except UnknownError as reason:
+        context.declined(node, f"{refusal}, so it runs on the CPU: {reason}")
+        return
+    sides = [_Direction(node, side, build).results(chosen) for side, chosen in enumerate(activations)]
+    axes = [1, 0, 0]  # of the direction, in Y, Y_h and Y_c
+    for value, axis, parts in zip(node.outputs, axes, zip(*sides, strict=True), strict=False):
+        if value:
+            value.replace_with(build.concat([build.unsqueeze(part, [axis]) for part in parts], axis))
+    node.remove()
+    context.done(node, f"made a loop of {node}, since {refusal}")
+
+
+def _activations(node: Node) -> list[list[Activation]]:
+    """Those of each direction. Raises UnknownError for a variant that ONNX Runtime runs in a way of its own."""
+    x = node.inputs[0]
+    if x.dtype != FLOAT32 or x.shape is None or x.rank != 3 or "hidden_size" not in node.attrs:
+        raise UnknownError("its input is not a float32 tensor of known rank")
+    if "clip" in node.attrs or node.attrs.get("input_forget") or node.attrs.get("layout"):
+        raise UnknownError("a loop has no clip, input_forget or layout")
+    usual, sides = CUDNN_ACTIVATIONS[node.op], 1 + (node.attrs.get("direction") == "bidirectional")
+    names = node.attrs.get("activations") or [name.title() for name in usual] * sides
+    if len(names) < len(usual) * sides or any(name not in _PARAMETERS for name in names):
+        raise UnknownError(f"a loop has no {', '.join(names)}")
+    if node.op == "RNN" and (node.input(_LENGTHS) or any(_PARAMETERS[name] for name in names)):
+        raise UnknownError("a loop has no RNN with lengths or with parameters in its activation")
+    numbers = {key: list(node.attrs.get(f"activation_{key}", ())) for key in ("alpha", "beta")}
+    chosen = [(name, {key: numbers[key].pop(0) for key in _PARAMETERS[name] if numbers[key]}) for name in names]
+    return [chosen[side * len(usual) : (side + 1) * len(usual)] for side in range(sides)]
+
+
+class _Direction:
+    def __init__(self, node: Node, side: int, build: Builder) -> None:
+        self.node, self.side, self.build = node, side, build
+        self.steps, self.batch, _ = node.inputs[0].shape
+        self.width = node.attrs["hidden_size"]
+        self.gates = {"LSTM": 4, "GRU": 3, "RNN": 1}[node.op]
+        self.reverse = side == 1 or node.attrs.get("direction") == "reverse"
+        self.loop = Loop(build.size(self.steps), Graph(build.opset), f"{node.name or node.output.name}_{side}")
+        self.loop.graph = build.graph
+        self.inside = Builder(self.loop.body)
+
+    def results(self, activations: list[Activation]) -> list[Value]:
+        """The hidden state at each step, then each last state."""
+        node, build, loop, zero = self.node, self.build, self.loop, constant(0, FLOAT32)
+        products = build.op("MatMul", node.inputs[0], build.transpose(self._own(1), (1, 0)))
+        bias, self.recurrent_bias = build.split(self._own(3, 2 * self.gates), [self.gates * self.width] * 2, 0)
+        row = loop.add_slice(self._in_order(build.op("Add", products, bias)))
+        lengths = build.size(self.steps)
+        if masked := node.input(_LENGTHS):
+            lengths = build.padded(build.cast(masked, INT64), 2)
+            live = loop.add_slice(
+                self._in_order(build.op("Less", build.padded(build.range(0, 1, self.steps), 3), lengths))
+            )
+        for position in range(_FIRST_STATE, _FIRST_STATE + 1 + (node.op == "LSTM")):
+            loop.add_carry(build.expand(self._own(position), (self.batch, self.width)))
+        infer(loop)
+        states = [carry.current for carry in loop.carries]
+        functions = [partial(self.inside.op, op, **attrs) for op, attrs in activations]
+        step: dict[str, Callable[..., list[Value]]] = {"LSTM": self._lstm, "GRU": self._gru, "RNN": self._rnn}
+        updates = step[node.op](row, *states, *functions)
+        for state, update in zip(states, updates, strict=True):
+            loop.set_next(state, self.inside.op("Where", live, update, state) if masked else update)
+        rows = loop.add_stack(self.inside.op("Where", live, updates[0], zero) if masked else updates[0])
+        after(loop, build)
+        ran = build.op("Greater", lengths, constant(0))  # after no step, ONNX Runtime gives zeros
+        return [self._in_order(rows), *(build.op("Where", ran, carry.final, zero) for carry in loop.carries)]
+
+    def _own(self, position: int, blocks: int = 1) -> Value:
+        """This direction's part of an input, or `blocks` times the hidden size in zeros."""
+        if value := self.node.input(position):
+            return self.build.op("Gather", value, constant(self.side))
+        return constant([0] * blocks * self.width, FLOAT32)
+
+    def _in_order(self, rows: Value) -> Value:
+        return self.build.flip(rows) if self.reverse else rows
+
+    def _recurrent(self, state: Value, first: int, end: int) -> Value:
+        """What `state` adds to the gates from `first` to before `end`."""
+        weights, bias = (
+            self.build.slice(x, 0, first * self.width, end * self.width) for x in (self._own(2), self.recurrent_bias)
+        )
+        return self.inside.op("Gemm", state, self.build.transpose(weights, (1, 0)), bias)
+
+    def _blocks(self, x: Value, *counts: int) -> list[Value]:
+        return self.inside.split(x, [count * self.width for count in counts], 1)
+
+    def _rnn(self, row: Value, h: Value, f: Callable[[Value], Value]) -> list[Value]:
+        return [f(self.inside.op("Add", row, self._recurrent(h, 0, 1)))]
+
+    def _gru(self, row: Value, h: Value, f: Callable[[Value], Value], g: Callable[[Value], Value]) -> list[Value]:
+        op = self.inside.op
+        gates, new = self._blocks(row, 2, 1)
+        keep, reset = self._blocks(f(op("Add", gates, self._recurrent(h, 0, 2))), 1, 1)
+        if self.node.attrs.get("linear_before_reset"):
+            new = g(op("Add", new, op("Mul", reset, self._recurrent(h, 2, 3))))
+        else:
+            new = g(op("Add", new, self._recurrent(op("Mul", reset, h), 2, 3)))
+        return [op("Add", op("Mul", op("Sub", constant(1, FLOAT32), keep), new), op("Mul", keep, h))]
+
+    def _lstm(self, row: Value, h: Value, c: Value, *functions: Callable[[Value], Value]) -> list[Value]:
+        op, (f, g, squash) = self.inside.op, functions
+        blocks = self._blocks(op("Add", row, self._recurrent(h, 0, 4)), 1, 1, 1, 1)  # input, output, forget, new
+        peepholes = self.node.input(_PEEPHOLES) and self.build.split(self._own(_PEEPHOLES), [self.width] * 3, 0)
+
+        def gate(index: int, cell: Value) -> Value:
+            return f(op("Add", blocks[index], op("Mul", peepholes[index], cell)) if peepholes else blocks[index])
+
+        c = op("Add", op("Mul", gate(2, c), c), op("Mul", gate(0, c), g(blocks[3])))
+        return [op("Mul", gate(1, c), squash(c)), c]
