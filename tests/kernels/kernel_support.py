@@ -1,8 +1,11 @@
 """Compiles a model and compares it with the original: as its function, in every CPU variant, and as CUDA."""
 
+import json
 import os
+from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import onnx
 from emulation import emulated
 from standalone import runs_natively
@@ -15,6 +18,20 @@ from onnxloop.passes.pipeline import PASSES
 from support import assert_close, operators, session
 
 NO_REWRITES = frozenset(entry.name for entry in PASSES)
+EXAMPLES = sorted(path.parent for path in (Path(__file__).parents[2] / "models").glob("*/workload.json"))
+
+
+def example_feed(folder, size=None):
+    """Inputs of the small size, or with every free dimension at `size`."""
+    workload, random = json.loads((folder / "workload.json").read_text()), np.random.default_rng(0)
+    sizes, feed = {name: size or small for name, small in workload["sizes"]["small"].items()}, {}
+    for name, spec in workload["inputs"].items():
+        shape = [sizes.get(dim, dim) for dim in spec["shape"]]
+        values = (
+            random.normal(size=shape) if spec["dist"] == "normal" else random.uniform(spec["low"], spec["high"], shape)
+        )
+        feed[name] = values.astype(np.float32)
+    return feed
 
 
 def every_node_in_a_kernel():

@@ -1,13 +1,15 @@
 // A CUDA driver whose device is this CPU. It is built together with one kernels.cu, whose threads run as fibers.
 // FUNCTIONS(X) lists that file's functions.
+#undef _FORTIFY_SOURCE // it forbids jumps between stacks
 #include <math.h>
+#include <setjmp.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <ucontext.h>
 
-enum { PROCESSORS = 32, STACK_BYTES = 1 << 17, MOST_THREADS = PROCESSORS * 512, PATIENCE = 50 };
+enum { PROCESSORS = 32, STACK_BYTES = (1 << 16) + 320, MOST_THREADS = PROCESSORS * 512, PATIENCE = 50 };
 enum { INVALID_VALUE = 1, NOT_FOUND = 500, DEADLOCK = 702 };
 
 struct Warp {
@@ -23,18 +25,29 @@ struct Block {
 };
 
 struct Fiber {
-    ucontext_t context;
+    ucontext_t start;
+    jmp_buf resume; // far cheaper than a context, which saves the signal mask
     struct { unsigned x; } thread, block;
     Block *home;
-    bool done;
+    bool started, done;
 };
 
 static Fiber *current;
-static ucontext_t scheduler;
+static jmp_buf scheduler;
 static struct { unsigned x; } blockDim, gridDim;
 static bool progress;
 
-static void yield() { swapcontext(&current->context, &scheduler); }
+static void yield() {
+    if (!_setjmp(current->resume)) _longjmp(scheduler, 1);
+}
+
+__attribute__((noinline)) static void give_turn(Fiber *fiber) {
+    current = fiber;
+    if (_setjmp(scheduler)) return;
+    if (current->started) _longjmp(current->resume, 1);
+    current->started = true;
+    setcontext(&current->start);
+}
 
 static void open_barrier(Block *block) {
     if (block->waiting < block->live) return;
@@ -121,6 +134,7 @@ static void run_fiber() {
     current->done = progress = true;
     current->home->live--;
     open_barrier(current->home);
+    yield();
 }
 
 // Threads take turns forwards and backwards, so that a missing barrier shows in either direction.
@@ -139,19 +153,18 @@ static int run_blocks(int first, int count, int shared_bytes) {
         fiber.thread.x = i % blockDim.x;
         fiber.block.x = first + i / blockDim.x;
         fiber.home = &blocks[i / blockDim.x];
-        getcontext(&fiber.context);
-        fiber.context.uc_stack = {stacks + (size_t)i * STACK_BYTES, 0, STACK_BYTES};
-        fiber.context.uc_link = &scheduler;
-        makecontext(&fiber.context, run_fiber, 0);
+        getcontext(&fiber.start);
+        fiber.start.uc_stack = {stacks + (size_t)i * STACK_BYTES, 0, STACK_BYTES};
+        makecontext(&fiber.start, run_fiber, 0);
     }
     int left = total, idle = 0;
     for (int round = 0; left && idle < PATIENCE; round++) {
         progress = false;
         for (int i = 0; i < total; i++) {
-            current = &fibers[round / 3 % 2 ? i : total - 1 - i];
-            if (current->done) continue;
-            swapcontext(&scheduler, &current->context);
-            left -= current->done;
+            Fiber *fiber = &fibers[round / 3 % 2 ? i : total - 1 - i];
+            if (fiber->done) continue;
+            give_turn(fiber);
+            left -= fiber->done;
         }
         idle = progress ? 0 : idle + 1;
     }

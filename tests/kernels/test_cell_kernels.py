@@ -37,12 +37,15 @@ def cell(op, attributes="", units=14, operands="W, R, B, , h"):
         ("LSTM", ', activations=["HardSigmoid", "Tanh", "Softsign"], activation_alpha=[0.3]', 16, "W, R, B, , h"),
         ("GRU", ', direction="reverse"', 14, "W, R, B, lengths, h"),
         ("GRU", ', direction="bidirectional", linear_before_reset=1', 32, "W, R, B, , h"),
+        ("GRU", "", 3, "W, R"),
         ("RNN", ', direction="reverse", activations=["Relu"]', 14, "W, R, B, , h"),
     ],
 )
 def test_matches_the_operator(tmp_path, op, attributes, units, operands):
     model, feed = cell(op, attributes, units, operands)
-    compiled(model, [feed(*size) for size in [(1, 1), (7, 2), (30, 5)]], tmp_path, skip=NO_REWRITES)
+    feeds = [feed(*size) for size in [(1, 1), (7, 2), (30, 5), (4, 2)]]
+    feeds[-1]["x"][1, 0, 0] = np.nan
+    compiled(model, feeds, tmp_path, skip=NO_REWRITES)
 
 
 @pytest.mark.parametrize("op", ["LSTM", "GRU"])

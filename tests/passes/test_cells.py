@@ -129,7 +129,15 @@ def test_stacked_layers():
 )
 def test_masked_gru(ending):
     becomes(gru(ending=ending), "GRU")
-    assert "kernel" in reasons(optimized(gru(ending=ending), feeds(), for_kernels=True)[1], "cells")
+    assert per_step(optimized(gru(ending=ending), feeds(), for_kernels=True)[0])
+
+
+@pytest.mark.parametrize("model", [gru(), lstm(LSTMS["peepholes"])])
+def test_a_nan_in_the_first_state_is_kept(model):
+    inputs = list(feeds())[:3]
+    for feed in inputs:
+        feed["h0"][1, 2] = np.nan
+    assert not per_step(optimized(model, inputs)[0])
 
 
 def test_masked_lstm():

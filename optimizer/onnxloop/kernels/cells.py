@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from onnxloop.graph.ir import Node
 from onnxloop.graph.scalar import FLOAT32, INT64, TRUE, Expr, cast, constant, index, reduce, select
 from onnxloop.graph.symbolic import Dim, Shape, Symbol
@@ -21,6 +23,7 @@ _PARAMETERS = {
     **dict.fromkeys(["Elu", "LeakyRelu"], ("alpha",)),
     "HardSigmoid": ("alpha", "beta"),
 }
+_LARGEST = float(np.finfo(FLOAT32).max)
 Activation = Callable[[Expr], Expr]
 
 
@@ -45,12 +48,16 @@ def activations(node: Node) -> list[Activation]:
         chosen.append((name, {key: numbers[key].pop(0) for key in _PARAMETERS[name] if numbers[key]}))
     if chosen != chosen[:count] * (1 + both):
         raise UnknownError("the directions have different activations")
-    return [_activation(name, attrs) for name, attrs in chosen[:count]]
+    return [_activation(node, name, attrs) for name, attrs in chosen[:count]]
 
 
-def _activation(name: str, attrs: dict[str, float]) -> Activation:
+def _activation(cell: Node, name: str, attrs: dict[str, float]) -> Activation:
+    """In ONNX Runtime, an LSTM or GRU with a bias takes a NaN for the largest number, and an RNN's Relu for 0."""
     operator: Any = OPERATORS[name]
-    return lambda x: operator.element(Node(name, attrs=attrs), x)
+    if cell.op == "RNN" and name == "Relu":
+        return lambda x: select(x > 0, x, 0)
+    clamps = cell.op != "RNN" and cell.input(3)
+    return lambda x: operator.element(Node(name, attrs=attrs), select(x < _LARGEST, x, _LARGEST) if clamps else x)
 
 
 def formula(node: Node, lowering: Lowering) -> Sequence[Reader]:

@@ -61,9 +61,7 @@ def extract_kernels(
     proto: onnx.ModelProto, settings: Settings, journal: Journal
 ) -> tuple[onnx.ModelProto, dict[str, Program]]:
     """The optimized model with a call in place of each group, and the program behind each name that it calls."""
-    model = rewritten(
-        proto, replace(settings, for_kernels=REWRITE not in settings.skip, skip=settings.skip | {"cells"}), journal
-    )
+    model = rewritten(proto, replace(settings, for_kernels=REWRITE not in settings.skip), journal)
     if model is None:
         return proto, {}
     regions = [] if REWRITE in settings.skip else _regions(model, settings, journal)

@@ -28,7 +28,7 @@ _TINY = 64  # elements
 
 
 def recognize_cells(loop: Loop, build: Builder, context: Context) -> None:
-    for hidden in loop.carries:
+    for hidden in [] if context.settings.for_kernels else loop.carries:
         state = hidden.current
         if not loop.keeps_shape(hidden) or not is_float(state) or not state.shape:
             continue
@@ -39,12 +39,12 @@ def recognize_cells(loop: Loop, build: Builder, context: Context) -> None:
             if (cell := match_cell(loop, hidden, mask, new)) is None:
                 continue
             twins = [carry for carry in loop.carries if mask and _is_twin(loop, carry, hidden)]
-            _require_operator(loop, cell, mask, context.settings)
+            _require_operator(loop, cell, context.settings)
             _require_private(loop, cell, twins, mask, new)
         except UnknownError as reason:
             context.declined(new.producer or loop, str(reason))
             continue
-        rows, *memory = _Layer(loop, cell, mask, build, context.settings).results()
+        rows, *memory = _Layer(loop, cell, mask, build).results()
         for carry, final in zip(cell.states[1:], memory, strict=True):
             carry.final.replace_with(final)
         for carry in [hidden, *twins]:
@@ -65,15 +65,13 @@ def _inputs(cell: Cell) -> list[Operand]:
     return [operand for operand in cell.gates[0].products if operand.path is not None]
 
 
-def _require_operator(loop: Loop, cell: Cell, mask: Mask | None, settings: Settings) -> None:
+def _require_operator(loop: Loop, cell: Cell, settings: Settings) -> None:
     state = cell.states[0].current
     if not loop.counted or not is_pure(loop):
         raise UnknownError("the loop may stop early or has side effects")
     if state.dtype != FLOAT32:
         raise UnknownError(f"ONNX Runtime has no {cell.op} for {state.dtype}")
-    if mask and settings.for_kernels:
-        raise UnknownError("a kernel applies the mask itself")
-    if cell.op == "RNN" and not (settings.small or settings.for_kernels or at_most(product(state.shape), _TINY)):
+    if cell.op == "RNN" and not (settings.small or at_most(product(state.shape), _TINY)):
         raise UnknownError("ONNX Runtime's RNN is slower than the loop unless the state is tiny")
     leading, flat = (loop.trips, *state.shape[:-1]), (loop.trips, product(state.shape[:-1]))
     shapes = [(path[-1].output if path else value).shape[:-1] for value, path in _inputs(cell)]
@@ -112,8 +110,7 @@ def unless_empty(loop: Loop, states: list[Carry], run: Branch, build: Builder) -
 
 
 class _Layer:
-    def __init__(self, loop: Loop, cell: Cell, mask: Mask | None, build: Builder, settings: Settings):
-        self.restores_nan = not settings.for_kernels  # a kernel keeps a NaN by itself
+    def __init__(self, loop: Loop, cell: Cell, mask: Mask | None, build: Builder):
         self.loop, self.cell, self.mask, self.build = loop, cell, mask, build
         self.shape: Shape = cell.states[0].current.shape
         self.batch = product(self.shape[:-1])
@@ -142,13 +139,16 @@ class _Layer:
             active = build.reshape(self.mask.flags, (steps, self.batch, 1))
             active = active if self.mask.sense else build.op("Not", active)
         rows, *memory = self._packed(build, x, starts, active) if active else self._operator(build, x, starts, ABSENT)
-        if self.restores_nan:
-            rows, *memory = self._with_nan(build, x, active, rows, *memory)
+        spoilers = [start for start, c in zip(starts, self.cell.states, strict=True) if uniform(c.initial) != 0]
+        rows, *memory = self._with_nan(build, [x, *spoilers], active, rows, *memory)
         return [build.reshape(rows, (steps, *self.shape)), *(build.reshape(last, self.shape) for last in memory)]
 
-    def _with_nan(self, build: Builder, x: Value, active: Value | None, rows: Value, *memory: Value) -> list[Value]:
-        """A NaN in the input spoils all later states, but ONNX Runtime's operators clamp it to a number."""
-        total = build.reduce("ReduceSum", x, [2], keepdims=1)
+    def _with_nan(
+        self, build: Builder, given: list[Value], active: Value | None, rows: Value, *memory: Value
+    ) -> list[Value]:
+        """A NaN in the input or the first state spoils all later states, but ONNX Runtime's operators clamp it."""
+        total, *others = (build.reduce("ReduceSum", value, [2], keepdims=1) for value in given)
+        total = build.op("Sum", total, *others) if others else total
         spoils = build.op("IsNaN", total)
         if active and self.cell.states[0].next.made_by("Where"):  # a product with 0 does not mask a NaN
             spoils = build.op("And", spoils, active)

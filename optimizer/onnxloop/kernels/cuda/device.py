@@ -7,7 +7,7 @@ from enum import Enum, auto
 
 from onnxloop.graph import scalar
 from onnxloop.graph.scalar import Expr
-from onnxloop.graph.symbolic import Dim, Symbol, at_most, estimate, maximum, product
+from onnxloop.graph.symbolic import Dim, Symbol, at_most, ceildiv, estimate, exact_quotient, maximum, product
 from onnxloop.kernels.cost import work
 from onnxloop.kernels.cuda.blocking import ONE_THREAD, Team, chain
 from onnxloop.kernels.cuda.schedule import Spread, block_nests, counter_of, kept
@@ -285,13 +285,13 @@ class Launch(Renderer):
     def _terms(self, counters: list[Symbol], parts: int) -> Iterator[str]:
         """This thread's share of a reduction; yields the number of the term."""
         size, term = extent(counters[0]), self.fresh("term")
-        if isinstance(size, int) and size % parts == 0:
-            pragma = "UNROLL" if size // parts <= _UNROLLED else "UNROLL_BY(8)"
-            header = f"{pragma} for (int {term} = 0; {term} < {size // parts}; {term}++)"
-        else:
-            header = f"UNROLL_BY(4) for (i64 {term} = 0; {term} * {parts} + part < {self.dim(size)}; {term}++)"
-        with self.scope(header):
-            self.known.update(dict.fromkeys(counters, self.define("auto", f"{term} * {parts} + part", "k")))
+        short = isinstance(size, int) and size <= _UNROLLED * parts
+        start = "UNROLL for (int" if short else "UNROLL_BY(4) for (i64"
+        with self.scope(f"{start} {term} = 0; {term} < {self.dim(ceildiv(size, parts))}; {term}++)"):
+            k = self.define("auto", f"{term} * {parts} + part", "k")
+            self.known.update(dict.fromkeys(counters, k))
+            if exact_quotient(size, parts) is None:
+                self.line(f"if ({k} >= {self.dim(size)}) break;")
             yield term
 
     def _keep_weights(self, nest: Nest) -> None:

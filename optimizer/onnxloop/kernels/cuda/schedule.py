@@ -63,7 +63,7 @@ class Kept(NamedTuple):
 
     @property
     def registers(self) -> int:
-        return estimate(self.sizes[-1]) // self.parts
+        return estimate(ceildiv(self.sizes[-1], self.parts))
 
 
 def counter_of(nest: Nest, load: Expr) -> Symbol:
@@ -174,11 +174,7 @@ def _keeping(nest: Nest, plan: Spread, team: Team, pieces: set[Symbol]) -> Sprea
         return plan
     known = pieces | set(nest.axes).difference(plan.serial)
     loads = {load: r.data[1] for group in phases(nest) for r in group for load in weights_in(r)}
-    resident = tuple(
-        load
-        for load, counter in loads.items()
-        if is_packable(load) and load.symbols <= {*known, counter} and estimate(extent(counter)) % plan.parts == 0
-    )
+    resident = tuple(load for load, counter in loads.items() if is_packable(load) and load.symbols <= {*known, counter})
     return replace(plan, resident=resident)
 
 

@@ -1,0 +1,26 @@
+"""The examples' generated kernels under ASan and UBSan, and as NEON under qemu-user."""
+
+import onnx
+import pytest
+from kernel_support import EXAMPLES, example_feed
+from standalone import run_kernel
+
+from onnxloop.journal import Journal, Settings
+from onnxloop.kernels.compiler import extract_kernels
+from onnxloop.kernels.cpu.source import cpu_source
+from onnxloop.kernels.targets import AVX2, AVX512, NEON
+from support import assert_close, session
+
+
+@pytest.mark.parametrize("folder", EXAMPLES, ids=lambda folder: folder.name)
+@pytest.mark.parametrize("variant", [AVX512, AVX2, NEON], ids=lambda variant: variant.name)
+def test_example(folder, variant):
+    original = onnx.load(folder / "model.onnx")
+    model, programs = extract_kernels(original, Settings(), Journal())
+    (call,), source = model.graph.node, cpu_source(programs, variant)
+    weights = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+    for size in (1, 3, 27):
+        feed = example_feed(folder, size)
+        inputs = [(weights | feed)[name] for name in call.input]
+        outputs = run_kernel(source, variant, 0, inputs, sanitize=variant != NEON)
+        assert_close(outputs, session(original).run(list(call.output), feed))
