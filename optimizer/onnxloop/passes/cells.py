@@ -23,6 +23,7 @@ from onnxloop.passes.directions import unflipped
 from onnxloop.passes.known_carries import solve
 from onnxloop.passes.masks import Mask, masked_update, reads_only_under
 from onnxloop.passes.rewriting import Context
+from onnxloop.provider.table import cudnn_refusal
 
 _TINY = 64  # elements
 
@@ -71,7 +72,11 @@ def _require_operator(loop: Loop, cell: Cell, settings: Settings) -> None:
         raise UnknownError("the loop may stop early or has side effects")
     if state.dtype != FLOAT32:
         raise UnknownError(f"ONNX Runtime has no {cell.op} for {state.dtype}")
-    if cell.op == "RNN" and not (settings.small or at_most(product(state.shape), _TINY)):
+    if settings.device == "cuda":
+        attrs = {"activations": cell.activations, "linear_before_reset": cell.bias_under_reset is not None}
+        if refusal := cudnn_refusal(cell.op, attrs, bool(np.any(cell.peepholes))):
+            raise UnknownError(refusal)
+    elif cell.op == "RNN" and not (settings.small or at_most(product(state.shape), _TINY)):
         raise UnknownError("ONNX Runtime's RNN is slower than the loop unless the state is tiny")
     leading, flat = (loop.trips, *state.shape[:-1]), (loop.trips, product(state.shape[:-1]))
     shapes = [(path[-1].output if path else value).shape[:-1] for value, path in _inputs(cell)]
