@@ -128,7 +128,8 @@ class _Planner:
     def _team(self, tile: Tile, body: Block) -> tuple[Team, dict[Nest, Spread]]:
         """The fewest blocks whose registers hold the weights. Each block repeats all but the large reductions."""
         nests = [*block_nests(body)]
-        repeated = [nest for steps in walk(body) if isinstance(steps, Steps) for nest in block_nests(steps.body)]
+        in_steps = {inner for steps in walk(body) if isinstance(steps, Steps) for inner in walk([steps])}
+        repeated = [nest for nest in nests if nest in in_steps]
         inside = set(walk([tile]))
         alone = any(self.home.get(buffer) not in inside for buffer in tile.writes if buffer in tile.reads)
         large = [nest for nest in repeated if _is_divisible(nest) and not alone]

@@ -1,6 +1,6 @@
 // What the host side of a generated kernel uses.
 #pragma once
-#include "kernel.h"
+#include "exports.h"
 
 #define INLINED static inline __attribute__((always_inline))
 #define SEPARATE static __attribute__((noinline))
