@@ -37,7 +37,8 @@ def emulated(model, folder, nvrtc=True, **settings):
     images = compile_images(device) if nvrtc else {0: b"\x7fELF"}
     target = host_target()
     variant, compiler = target.variants[-1], compiler_for(target)
-    alias = f'extern const Kernel *const kernels_{variant.name}[{len(programs) + 1}] __attribute__((alias("kernels_cuda")));\n'
+    alias = f"extern const Kernel *const kernels_{variant.name}[{len(programs) + 1}]"
+    alias += ' __attribute__((alias("kernels_cuda")));\n'
     for name, text in (native_files() | {"kernels.cu": device, "host.c": host + embedded(images) + alias}).items():
         (folder / name).write_text(text, encoding="utf-8")
     shutil.copy(Path(__file__).with_name("stand_in_driver.cpp"), folder)

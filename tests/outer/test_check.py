@@ -10,6 +10,7 @@ from outer_support import become, floats, install_passes, parse, running_sum, sw
 
 import onnxloop
 from onnxloop import OnnxloopError
+from onnxloop.runtime.check import Noise
 from onnxloop.runtime.compare import distance
 
 
@@ -136,6 +137,13 @@ def test_chaos_excuses_rounding_but_not_a_fault(monkeypatch):
     result = onnxloop.optimize(logistic_map("p = Mul(rate, s) so = Mul(p, rest)"))
     assert left_out(result) == ["wrong"]
     assert "ill-conditioned" in result.check.notes[0]
+
+
+def test_chaos_excuses_only_as_many_elements_as_it_moves():
+    chaos, rounding = Noise(distance=5000, strays=30), Noise(distance=3, strays=30)
+    assert chaos.explains(1e9, 40)
+    assert not chaos.explains(1e9, 300)
+    assert not rounding.explains(1e9, 1)
 
 
 def test_a_script_needs_no_main_guard(tmp_path):

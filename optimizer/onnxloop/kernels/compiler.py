@@ -68,7 +68,7 @@ def extract_kernels(
     if not worth_writing(proto, journal):
         return proto, {}
     foreign = {node for node in model.graph.walk() if not all(map(is_size, filter(None, node.outputs)))}
-    lower_loops(model.graph)
+    lower_loops(model.graph, settings.device)
     functions, programs = {}, {}
     for region in regions:
         function, program = outline(region, foreign)

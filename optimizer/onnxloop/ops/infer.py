@@ -39,9 +39,9 @@ def record(
     changed = (value.dtype is None) != (dtype is None) or value.type != kind or not value.inferred
     value.dtype, value.type, value.inferred = dtype, kind, True
     full = None if shape is None else tuple(value.symbol(i).dim if n is None else n for i, n in enumerate(shape))
-    if full is not None and all(size == 1 for size in full) and dtype is not None and dtype in (INT32, INT64):
-        if content is None or content.item() is None or content.item().op != "index":
-            content = np.full((1,) * len(full), scalar.index(value.symbol(None).dim, dtype), object)
+    one_integer = full is not None and all(size == 1 for size in full) and dtype is not None and dtype in (INT32, INT64)
+    if one_integer and (content is None or content.item() is None or content.item().op != "index"):
+        content = np.full(full, scalar.index(value.symbol(None).dim, dtype), object)  # type: ignore[type-var]
     if changed or value.shape != full or _items(value.content) != _items(content):
         value.shape, value.content = full, content
         for user in value.users:

@@ -47,7 +47,8 @@ def _counts_steps(loop: Loop, value: Value) -> bool:
 
 
 def _progression(loop: Loop, value: Value, build: Builder) -> Value:
-    assert value.item is not None and (steps := by_step(loop, value.item))
+    steps = None if value.item is None else by_step(loop, value.item)
+    assert steps
     return build.padded(build.cast(build.range(*steps, loop.trips), value.dtype), value.rank + 1)
 
 

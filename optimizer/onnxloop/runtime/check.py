@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from onnx import ModelProto, NodeProto
@@ -15,7 +15,7 @@ from onnx import ModelProto, NodeProto
 from onnxloop.files import library_path, save_model
 from onnxloop.protos import names_of, nested_nodes, nodes_behind
 from onnxloop.record import Check, Timing
-from onnxloop.runtime.compare import describe_difference, distance, nudge
+from onnxloop.runtime.compare import describe_difference, distance, nudge, strays
 from onnxloop.runtime.inputs import describe
 from onnxloop.runtime.probes import Probe, Search
 from onnxloop.runtime.runner import RunError, Runner
@@ -24,6 +24,7 @@ from onnxloop.runtime.session import Feed, Program
 MOST_NODES_TO_OPTIMIZE = 10_000  # ONNX Runtime's optimizer takes 10 s on 50,000 nodes
 NUDGES_IN_ULPS = (1, 1, 2, 4)
 NOISE_FACTOR = 4  # a rewrite rounds differently at every step; a nudge only at the inputs
+CHAOTIC_DISTANCE = 500  # in tolerances: for float32, a tenth of the largest value
 LONGEST_TIMED_SECONDS = 0.15
 RANDOM_OPERATORS = {
     "Bernoulli",
@@ -33,6 +34,18 @@ RANDOM_OPERATORS = {
     "RandomUniform",
     "RandomUniformLike",
 }
+
+
+class Noise(NamedTuple):
+    """How far one of the original's outputs moves when its inputs change in the last place, and how much of it."""
+
+    distance: float = 0.0
+    strays: float = 0.0
+
+    def explains(self, apart: float, stray: float) -> bool:
+        """Chaotic elements can land anywhere, so for those only their number says anything."""
+        chaotic = self.distance >= CHAOTIC_DISTANCE and stray <= NOISE_FACTOR * self.strays < math.inf
+        return chaotic or apart <= NOISE_FACTOR * self.distance
 
 
 class Checker:
@@ -121,7 +134,7 @@ class Checker:
             return f"it fails: {error}"
         if len(outputs) != len(probe.expected):
             return f"it has {len(outputs)} outputs instead of {len(probe.expected)}"
-        noise: list[float] = []
+        noise: list[Noise] = []
         for index, name in enumerate(names_of(self._original.graph.output)):
             got, expected = outputs[index], probe.expected[index]
             if name in self._random_outputs:
@@ -131,20 +144,22 @@ class Checker:
                 continue
             elif _kind(got) == _kind(expected):
                 noise = noise or self._noise(probe)
-                if apart <= NOISE_FACTOR * noise[index]:
+                if noise[index].explains(apart, strays(got, expected)):
                     notes.append(f"output {name!r} is ill-conditioned: rounding its inputs moves the original as far")
                     continue
             return f"output {name!r} {describe_difference(got, expected)}"
         return ""
 
-    def _noise(self, probe: Probe) -> list[float]:
-        """How far each of the original's outputs moves when its inputs change in the last place."""
-        noise, random = [0.0] * len(probe.expected), np.random.default_rng(0)
+    def _noise(self, probe: Probe) -> list[Noise]:
+        noise, random = [Noise()] * len(probe.expected), np.random.default_rng(0)
         for ulps in NUDGES_IN_ULPS:
             feed = {name: nudge(value, ulps, random) for name, value in probe.feed.items()}
             with suppress(RunError):
                 outputs, _ = self._runner.run(self._reference, feed, _patience(probe))
-                noise = list(map(max, noise, map(distance, outputs, probe.expected)))
+                noise = [
+                    Noise(max(known.distance, distance(*pair)), max(known.strays, strays(*pair)))
+                    for known, *pair in zip(noise, outputs, probe.expected, strict=True)
+                ]
         return noise
 
     @cached_property

@@ -31,6 +31,14 @@ def distance(got: Any, expected: Any) -> float:
     return float(np.abs(got[finite] - reference).max(initial=0) / bound)
 
 
+def strays(got: Any, expected: Any) -> float:
+    """How many elements of a float tensor miss the tolerance on their own scale; infinite for anything else."""
+    if not isinstance(expected, np.ndarray) or expected.dtype.name not in TOLERANCE or got.shape != expected.shape:
+        return math.inf
+    tolerance = TOLERANCE[expected.dtype.name]
+    return int((~np.isclose(got, expected, tolerance, tolerance * SMALLEST_SCALE, equal_nan=True)).sum())
+
+
 def describe_difference(got: Any, expected: Any) -> str:
     if not (isinstance(got, np.ndarray) and isinstance(expected, np.ndarray)):
         return "has other contents"
