@@ -47,7 +47,7 @@ def test_a_fusion_group_is_one_launch_that_does_not_wait(tmp_path):
     assert launches_in_a_run(result, {"x": normal(9, 70)}) == (1, 0)
 
 
-@pytest.mark.parametrize(("width", "blocks", "resident"), [(48, 1, True), (288, 4, True), (1040, 32, False)])
+@pytest.mark.parametrize(("width", "blocks", "resident"), [(48, 1, True), (288, 4, True), (1184, 32, False)])
 def test_large_weights_are_divided_among_a_team(tmp_path, width, blocks, resident):
     model = recurrence("m = MatMul(h, w) s = Mul(m, row) next = Sin(s)", width, w=normal(width, width) / width**0.5)
     result = run(model, feeds(width, sizes=[(0, 1), (1, 2), (4, 2)]), tmp_path)

@@ -107,7 +107,8 @@ def test_top_k_and_running_sums(tmp_path):
 @pytest.mark.parametrize(("inner", "width"), [(1, 5), (6, 6), (14, 100), (100, 14), (40, 1), (64, 160)])
 def test_products(tmp_path, inner, width):
     lines = """y0 = MatMul(x, w) y1 = Gemm<transB=1,alpha=0.5,beta=2.0>(y0, w, row) y2 = Gemm<transA=1>(x, y0)
-        y3 = Einsum<equation="bk,ck->bc">(x, y1) y4 = MatMul(x, row) y5 = MatMul(w, v)"""
+        y3 = Einsum<equation="bk,ck->bc">(x, y1) y4 = MatMul(x, row) y5 = MatMul(w, v)
+        y6 = Einsum<equation="bk,k,bn->bn">(x, row, y0)"""
     feeds = [{"x": normal(rows, inner), "v": normal(2, width, 3)} for rows in (1, 2, 7, 53)]
     inputs = f"float[B,{inner}] x, float[2,{width},3] v"
     check(tmp_path, inputs, lines, feeds, w=normal(inner, width), row=normal(inner))

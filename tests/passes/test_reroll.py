@@ -113,6 +113,13 @@ def test_partial_unrolling(ending, sines):
     assert (operators(result)["Loop"], operators(result)["Sin"]) == (1, sines)
 
 
+def test_two_halves_of_a_step_that_read_different_tensors_stay():
+    body = "a = Mul(h0, x) h1 = Sin(a) b = Mul(h1, z) h2 = Sin(b)"
+    model = loop("(int64 n, float[2] x, float[2] z) => (float[2] y)", ["float[2] h0 = x -> h2 -> y"], body)
+    feeds = [{"n": np.array(n), "x": normal(2), "z": normal(2, seed=1)} for n in (0, 1, 7)]
+    assert operators(optimized(model, feeds, for_kernels=True)[0])["Sin"] == 2
+
+
 @pytest.mark.parametrize(("order", "left"), [((4, 2, 0), 0), ((0, 1, 3), 3)])
 def test_evenly_spaced_rows_are_taken_at_once(order, left):
     taken = " ".join(f"r{at} = Gather<axis = 1>(x, at{at})" for at in order)

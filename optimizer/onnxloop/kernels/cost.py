@@ -67,5 +67,7 @@ def weights_in(reduction: Expr) -> list[Expr]:
 
 
 def weight_bytes(nest: Nest) -> int:
-    weights = {buffer_of(load) for reduction in nest.reductions for load in weights_in(reduction)}
-    return sum(estimate(buffer.bytes) for buffer in weights)
+    """Of the weights that one pass through the nest reads."""
+    own = {*nest.axes, *counters_of(nest)}
+    loads = {load for reduction in nest.reductions for load in weights_in(reduction)}
+    return sum(estimate(product(map(extent, load.symbols & own))) * load.dtype.itemsize for load in loads)

@@ -287,6 +287,10 @@ def _forward(block: Block, writers: Counter[Buffer], rewritten: set[Buffer]) -> 
     return tuple(statement.with_blocks(lambda inner: _forward(inner, writers, rewritten)) for statement in block)
 
 
+def _innermost(access: Expr) -> frozenset[Symbol]:
+    return next(filter(None, map(symbols, reversed(position_of(access)))), frozenset())
+
+
 def _forwarding(
     block: Block, position: int, target: Expr, value: Expr, writers: Counter[Buffer], rewritten: set[Buffer]
 ) -> Block | None:
@@ -296,6 +300,9 @@ def _forwarding(
         return None
     if destination.role is Role.STATE and writers[source] > 1 and source not in rewritten:
         return None  # filled in parts, the state could no longer be cut into pieces
+    turned = _innermost(value) != _innermost(target)
+    if turned and any(isinstance(statement, Steps) and source in statement.writes for statement in block):
+        return None  # each step would touch a cache line for each element
     in_a_step = any(symbol.limit is not None for symbol in target.symbols.difference(copy.axes))
     if in_a_step or not _covers(value, copy.axes) or _writers(block[:position])[source] != writers[source]:
         return None

@@ -259,6 +259,7 @@ class Tile(Statement):
     body: Block
     parallel: bool
     plan: Any = None
+    turns: Symbol | None = None  # where this is odd, the pieces are better taken backwards
     _blocks = ("body",)
 
     @property
@@ -266,7 +267,7 @@ class Tile(Statement):
         return (self.index,)
 
     def _sizes(self) -> Shape:
-        return (self.total,)
+        return (self.total, self.turns.dim if self.turns else 0)
 
     def _bound(self) -> tuple[Symbol, ...]:
         return (self.index, self.rest) if self.rest else (self.index,)

@@ -41,7 +41,7 @@ def record(
     full = None if shape is None else tuple(value.symbol(i).dim if n is None else n for i, n in enumerate(shape))
     one_integer = full is not None and all(size == 1 for size in full) and dtype is not None and dtype in (INT32, INT64)
     if one_integer and (content is None or content.item() is None or content.item().op != "index"):
-        content = np.full(full, scalar.index(value.symbol(None).dim, dtype), object)  # type: ignore[type-var]
+        content = np.full((1,) * len(full or ()), scalar.index(value.symbol(None).dim, dtype), object)
     if changed or value.shape != full or _items(value.content) != _items(content):
         value.shape, value.content = full, content
         for user in value.users:

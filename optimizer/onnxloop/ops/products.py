@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -178,8 +179,8 @@ class Einsum(Product):
 
     def formula(self, node: Node, tensors: Tensors) -> Sequence[Reader]:
         (terms, result), sizes = self.labels(node), self._sizes(node)
-        if len(terms) > 2:
-            raise UnknownError("kernels multiply two operands at a time")
+        if len(terms) > 2 and all(set(term) | set(result) != sizes.keys() for term in terms):
+            raise UnknownError("multiplying two operands at a time may take far less work")
         pairs = zip(terms, node.inputs, strict=True)
         factors = [(term, read_as(tensors, value, tuple(sizes[label] for label in term))) for term, value in pairs]
 
@@ -187,7 +188,7 @@ class Einsum(Product):
             if label := next((label for label in sizes if label not in at), None):
                 return reduce("sum", sizes[label], lambda k: over({**at, label: k}))
             first, *rest = (read(tuple(at[label] for label in term)) for term, read in factors)
-            return first * rest[0] if rest else first
+            return math.prod(rest, start=first)
 
         return [lambda at: over(dict(zip(result, at, strict=True)))]
 

@@ -73,6 +73,8 @@ def _roll_if_worthwhile(nodes: list[Node], run: Run, build: Builder, context: Co
     settings, holder = context.settings, build.graph.parent
     if isinstance(holder, Loop) and (_covered([run]) < len(nodes) or holder.slices or holder.stacks):
         raise UnknownError("the repeated steps are only a part of what the loop does")
+    if isinstance(holder, Loop) and _reads_rows(nodes, run):
+        raise UnknownError("the repeated steps differ in what they read, so the two loops could not become one")
     if not settings.small and not settings.for_kernels:
         if _only_cuts_ranges(nodes, run):
             raise UnknownError("the steps are independent and read ranges, which cannot be batched")

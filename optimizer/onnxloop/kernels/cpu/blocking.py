@@ -1,6 +1,7 @@
 """Which axes a CPU cuts: rows for threads, then steps so that what is hoisted stays in cache, then channels."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from onnxloop.graph.symbolic import Dim, Symbol, at_most, estimate, product
@@ -9,7 +10,8 @@ from onnxloop.kernels.ir import Block, Nest, Statement, Steps, Tile, accesses, b
 from onnxloop.kernels.tiling import Cut, alone, state_axes, tile
 
 ROWS = 4  # that share each weight while it is in a register
-_LARGE_WEIGHTS = 2**20  # bytes; beyond the second-level cache, more rows should share each pass
+_LARGE_WEIGHTS = 3 * 2**18  # bytes that a second-level cache does not keep from step to step
+_CACHED_WEIGHTS = 2**18
 _STEP_BYTES = 2**17  # of hoisted results in one block of steps
 _ROUND_STEPS = 24  # a multiple of every register tile's height
 _PIECE = 8192  # elements, for work outside loops
@@ -18,7 +20,7 @@ _LIGHT_STEP = 8192  # work for each row; below this, rows are interleaved to hid
 
 
 def block_for_cpu(body: Block, lanes: int) -> Block:
-    return _spread_products(tile(body, partial(_cuts, lanes)), lanes, in_steps=False)
+    return _by_columns(tile(body, partial(_cuts, lanes)), lanes)
 
 
 def _cuts(lanes: int, block: Block, around: tuple[Tile, ...]) -> Iterator[Cut]:
@@ -47,7 +49,7 @@ def _row_cuts(steps: Steps, lanes: int) -> Iterator[Cut]:
         if _is_piece(extent(axis)) or (isinstance(extent(axis), int) and (row < 32 or axis is nest.axes[-1])):
             continue
         if weights > 4096:
-            length = 1 if _selects_weights(steps, axis) else ROWS * (1 + (weights > _LARGE_WEIGHTS))
+            length = 1 if _selects_weights(steps, axis) else ROWS * (4 if weights >= _LARGE_WEIGHTS else 1)
         else:
             light = estimate(work(steps.body)) <= _LIGHT_STEP * estimate(extent(axis))
             length = lanes if row < 4 else ROWS if light and row <= 64 else 1
@@ -108,17 +110,21 @@ def _nest_cuts(nest: Nest) -> Iterator[Cut]:
             yield Cut(nest, nest, axis, length)
 
 
-def _spread_products(block: Block, lanes: int, in_steps: bool) -> Block:
-    """A step whose weights no cache holds is shared among the threads, by columns."""
+def _by_columns(block: Block, lanes: int, step: Symbol | None = None) -> Block:
+    """A product whose weights overflow the cache goes by columns, so that all rows use a piece while it is there.
 
-    def spread(statement: Statement) -> Statement:
+    Threads share the pieces. In a loop, every other step takes them backwards and finds the last ones still in cache.
+    """
+
+    def cut(statement: Statement) -> Statement:
         if not isinstance(statement, Nest):
-            inside = in_steps or isinstance(statement, Steps)
-            return statement.with_blocks(lambda body: _spread_products(body, lanes, inside))
-        if in_steps and statement.axes and statement.serial is None and weight_bytes(statement) > 2 * _LARGE_WEIGHTS:
-            size = extent(statement.axes[-1])
-            lengths = [n * lanes for n in (8, 6, 4, 2, 1) if isinstance(size, int) and size % (n * lanes) == 0]
-            return alone(statement, statement.axes[-1], lengths[0]) if lengths else statement
-        return statement
+            inner = statement.counter if isinstance(statement, Steps) else step
+            return statement.with_blocks(lambda body: _by_columns(body, lanes, inner))
+        weights = weight_bytes(statement)
+        if weights < _LARGE_WEIGHTS or not statement.axes or not isinstance(size := extent(statement.axes[-1]), int):
+            return statement
+        lengths = [length for length in range(4 * lanes, size // 2 + 1, lanes) if size % length == 0]
+        fitting = [length for length in lengths if weights * length <= _CACHED_WEIGHTS * size] or lengths[:1]
+        return replace(alone(statement, statement.axes[-1], fitting[-1]), turns=step) if fitting else statement
 
-    return tuple(map(spread, block))
+    return tuple(map(cut, block))

@@ -9,6 +9,7 @@ import numpy as np
 from onnxloop.graph import scalar
 from onnxloop.graph.scalar import BOOL, FLOAT16, Expr
 from onnxloop.graph.symbolic import Dim, Symbol, at_most, exact_quotient, slope, substitute
+from onnxloop.kernels.cost import TRANSCENDENTAL, cost_of, counters_of
 from onnxloop.kernels.cpu.schedule import Plan, Registers
 from onnxloop.kernels.cpu.vectors import has_vector_form, is_contiguous, operand_type
 from onnxloop.kernels.ir import Nest, address_of, buffer_of, extent, position_of
@@ -136,11 +137,29 @@ class NestRenderer(Renderer):
             for across in (False, True):
                 if members := [r for r in group if (r.data[1] in self.plan.across) == across]:
                     self._reduce_together(members, copies, splits)
+        if self.plan.axis:
+            self._interleave(copies)
         with self._each(copies):
             if self.plan.axis:
                 self._vector_stores()
             else:
                 self.stores(self.body)
+
+    def _interleave(self, copies: tuple[Copies, ...]) -> None:
+        """Each costly function for all copies in turn, so that the processor always has independent work in view."""
+        counters = counters_of(self.body)
+        for expr in sorted(scalar.walk(*self.body.values), key=lambda expr: expr.depth):
+            if cost_of(expr) >= TRANSCENDENTAL and self.lane in expr.symbols and counters.isdisjoint(expr.symbols):
+                result = self._declare_copies(vector_type(expr.dtype), copies)
+                with self._each(copies):
+                    self.line(f"{result} = {self.vector(expr)};")
+                self.known[expr] = result
+
+    def _declare_copies(self, type_name: str, copies: tuple[Copies, ...]) -> str:
+        """An array with an element for each copy; returns the current copy's."""
+        name = self.fresh("result")
+        self.line(f"{type_name} {name}{''.join(f'[{part.many}]' for part in copies)};")
+        return name + "".join(f"[{part.variable}]" for part in copies)
 
     def reduce(self, reduction: Expr) -> None:
         self._reduce_together([reduction], (), 1)
@@ -213,10 +232,8 @@ class NestRenderer(Renderer):
         reduction, total, where = running.reduction, running.total, running.where
         kind, dtype = reduction.data[0], running.term.dtype
         name = vector_type(dtype) if running.vector else c_type(dtype)
-        result = self.fresh("result")
         result_type = vector_type(reduction.dtype) if running.vector and not across else c_type(reduction.dtype)
-        self.line(f"{result_type} {result}{''.join(f'[{part.many}]' for part in running.copies)};")
-        result += "".join(f"[{part.variable}]" for part in running.copies)
+        result = self._declare_copies(result_type, running.copies)
         with self._each(running.copies):
             parts = [f"{total}[{split}]" for split in range(splits)]
             while len(parts) > 1:

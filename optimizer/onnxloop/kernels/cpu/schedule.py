@@ -15,6 +15,8 @@ from onnxloop.kernels.packing import Digit, Packer, split, whole
 from onnxloop.kernels.targets import Variant
 
 _CHAINS = 8  # independent accumulators that keep the multipliers busy
+_LONG_BODY = 100
+_BUSY_REGISTERS = 12  # for accumulators, where the terms need the others
 
 
 class Registers(NamedTuple):
@@ -67,12 +69,12 @@ def _plan(nest: Nest, variant: Variant) -> Plan:
     vectors = ceildiv(_most(axis), variant.lanes) if axis else 1
     assert isinstance(vectors, int)
     if not nest.reductions:
-        width = vectors if vectors <= 4 else 2 if arithmetic(*nest.values) < 60 else 1
+        width = vectors if vectors <= 4 else variant.registers // (8 if arithmetic(*nest.values) < _LONG_BODY else 16)
         return Plan(axis, passes=(Registers(width=max(width, 1) if nest.serial is None else 1),))
     counters = counters_of(nest)
     inside = [expr for expr in scalar.walk(*nest.values) if not counters.isdisjoint(expr.symbols)]
     chains = sum((1 + r.data[0].startswith("arg")) * max(r.args[0].dtype.itemsize // 4, 1) for r in nest.reductions)
-    room = _CHAINS if any(cost_of(expr) >= TRANSCENDENTAL for expr in inside) or not axis else variant.registers
+    room = _BUSY_REGISTERS if any(cost_of(expr) >= TRANSCENDENTAL for expr in inside) or not axis else variant.registers
     shared = [expr for expr in inside if expr.op == "load" and not expr.symbols.isdisjoint({axis, *across})]
 
     def reuse(row: Symbol) -> tuple[int, int]:

@@ -89,6 +89,8 @@ class _Function(Host):
         inside: set[Statement | None] = set(walk([tile]))
         declared = inner.parameters(tile, [b for b in tile.buffers if self.file.homes.get(b) not in inside])
         piece, fields = inner.name(tile.index, "piece"), [inner.known[parameter] for parameter in declared]
+        if tile.turns:
+            inner.line(f"if ({inner.known[tile.turns]} & 1) {piece} = {inner.dim(extent(tile.index) - 1)} - {piece};")
         inner.declare(tile)
         inner.piece(tile)
         signature = f"SEPARATE const char *$(Call *call, int nested, {', '.join([*declared.values(), f'i64 {piece}'])})"

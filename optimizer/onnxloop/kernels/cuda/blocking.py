@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from onnxloop.graph import scalar
 from onnxloop.graph.scalar import Expr
-from onnxloop.graph.symbolic import Symbol, at_most, estimate, product
+from onnxloop.graph.symbolic import Shape, Symbol, at_most, estimate, product
 from onnxloop.kernels.cost import counters_of, weight_bytes, work
 from onnxloop.kernels.ir import (
     Block,
@@ -113,16 +113,18 @@ def _staged_steps(steps: Steps) -> Block:
     each = sum(estimate(product(map(extent, axes))) for axes in rows.values())
     if not 0 < each <= _STAGED_ELEMENTS // 4:
         return (steps,)
-    copies, moves = [], {}
+    copies: dict[Shape, Nest] = {}  # loads of one shape share a nest, so that they are in flight together
+    moves = {}
     for load, axes in rows.items():
-        fresh = {steps.counter: Symbol("i", limit=steps.stop.data)} | {a: Symbol("i", limit=extent(a)) for a in axes}
-        buffer = Buffer("staged", load.dtype, tuple(map(extent, fresh.values())))
-        source = scalar.substitute(load, {old: new.dim for old, new in fresh.items()})
-        copies.append(Nest((*fresh.values(),), (buffer(tuple(new.dim for new in fresh.values())),), (source,)))
-        moves[load] = buffer(tuple(old.dim for old in fresh))
+        shape = (steps.stop.data, *map(extent, axes))
+        nest = copies.get(shape) or Nest(tuple(Symbol("i", limit=size) for size in shape), (), ())
+        buffer, at = Buffer("staged", load.dtype, shape), tuple(axis.dim for axis in nest.axes)
+        source = scalar.substitute(load, dict(zip((steps.counter, *axes), at, strict=True)))
+        copies[shape] = Nest(nest.axes, (*nest.targets, buffer(at)), (*nest.values, source))
+        moves[load] = buffer(tuple(axis.dim for axis in (steps.counter, *axes)))
     fed = steps.with_exprs(scalar.rewriter(lambda expr: moves.get(expr, expr)))
     cut = Cut(fed, fed, fed.counter, min(_STAGED_ELEMENTS // each, 64))
-    return tile((*copies, fed), lambda block, _: [cut] if fed in block else [], frozenset(steps.buffers))
+    return tile((*copies.values(), fed), lambda block, _: [cut] if fed in block else [], frozenset(steps.buffers))
 
 
 def _rows_read(steps: Steps) -> dict[Expr, list[Symbol]]:

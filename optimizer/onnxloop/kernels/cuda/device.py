@@ -278,7 +278,8 @@ class Launch(Renderer):
     def _positions(self, nest: Nest) -> Iterator[None]:
         axes, parts = [axis for axis in nest.axes if axis not in nest.plan.serial], nest.plan.parts
         with self._dealt(axes, *self._workers(nest.plan.divided), parts):
-            self.line(f"const int part = threadIdx.x % {parts};")
+            if nest.reductions:
+                self.line(f"const int part = threadIdx.x % {parts};")
             yield
 
     @contextmanager

@@ -7,8 +7,19 @@ from typing import NamedTuple
 
 from onnxloop.graph import scalar
 from onnxloop.graph.scalar import FLOAT32, Expr
-from onnxloop.graph.symbolic import Dim, Shape, Symbol, at_most, ceildiv, estimate, minimum, product, slope
-from onnxloop.kernels.cost import weight_bytes, weights_in, work
+from onnxloop.graph.symbolic import (
+    TYPICAL_SIZE,
+    Dim,
+    Shape,
+    Symbol,
+    at_most,
+    ceildiv,
+    estimate,
+    minimum,
+    product,
+    slope,
+)
+from onnxloop.kernels.cost import counters_of, weight_bytes, weights_in, work
 from onnxloop.kernels.cuda.blocking import ONE_THREAD, WHOLE_GRID, Team, block_for_gpu, chain
 from onnxloop.kernels.cuda.scan import with_scans
 from onnxloop.kernels.ir import Block, Buffer, Nest, Program, Statement, Steps, Tile, address_of, extent, walk
@@ -37,7 +48,8 @@ class Spread:
 def schedule(program: Program) -> Program:
     body, packer = block_for_gpu(program.body), Packer()
     body = with_scans(body, homes(body))
-    planner = _Planner(packer, homes(body))
+    stops = (steps.stop.symbols for steps in walk(program.body) if isinstance(steps, Steps))
+    planner = _Planner(packer, homes(body), frozenset().union(*stops))
     return replace(
         program, body=planner.on_grid(body), setup=tuple(replace(nest, plan=Spread()) for nest in packer.setup)
     )
@@ -90,8 +102,8 @@ def _parts(nest: Nest, positions: int, workers: int) -> int:
 
 
 class _Planner:
-    def __init__(self, packer: Packer, home: dict[Buffer, Tile | None]):
-        self.packer, self.home = packer, home
+    def __init__(self, packer: Packer, home: dict[Buffer, Tile | None], lengths: frozenset[Symbol]):
+        self.packer, self.home, self.lengths = packer, home, lengths
 
     def on_grid(self, block: Block) -> Block:
         return tuple(map(self._on_grid, block))
@@ -101,13 +113,16 @@ class _Planner:
             return statement if statement.plan == WHOLE_GRID else self._tile(statement)
         if not isinstance(statement, Nest):
             return statement.with_blocks(self.on_grid)
-        loads = [load for load in statement.loads if not is_packable(load)]
-        counters = [reduction.data[1] for reduction in statement.reductions]
-        by_rows = any(slope(address_of(load), k) == 1 for load in loads for k in counters)
-        row = _reuse_axis(statement)
-        parts = _parts(statement, 1, WARP) if (by_rows and not row) or statement.trips < WARP else 1
-        nest = self._packed(replace(statement, plan=Spread(parts, statement.serial or ())))
-        return _unrolled(nest, row) if row and parts == 1 else nest
+        rows = _reuse_axes(statement)
+        parts = _parts(statement, 1, WARP) if (_reads_rows(statement) and not rows) or statement.trips < WARP else 1
+        axes = (*rows, *(axis for axis in statement.axes if axis not in rows))
+        nest = self._packed(replace(statement, axes=axes, plan=Spread(parts, statement.serial or ())))
+        return _unrolled(nest, max(rows, key=self._likely_length)) if rows and parts == 1 else nest
+
+    def _likely_length(self, axis: Symbol) -> int:
+        """A size that no loop runs over may be a batch of one."""
+        size = extent(axis)
+        return size if isinstance(size, int) else 1 if self.lengths.isdisjoint(size.symbols) else estimate(size)
 
     def _packed(self, nest: Nest) -> Nest:
         return self.packer.packed(nest, partial(_reading_order, nest))
@@ -142,19 +157,29 @@ class _Planner:
         def plans(blocks: int) -> dict[Nest, Spread]:
             return {nest: _spread(nest, threads, blocks if nest in large else 1) for nest in nests}
 
-        fewest = 8 if any(not weight_bytes(nest) for nest in large) else 1
-        for blocks in (n for n in (1, 2, 4, 8, 16) if n >= fewest and (large or n == 1)):
+        fewest = 8 if any(not _has_large_weights(nest) for nest in large) else 1
+        for blocks in (n for n in (1, 2, 4, 8, 16, 32) if n >= fewest and (large or n == 1)):
             chosen = plans(blocks)
             chosen |= {nest: _keeping(nest, chosen[nest], Team(threads, blocks), pieces) for nest in repeated}
             weights = {kept(nest, plan, load) for nest, plan in chosen.items() for load in plan.resident}
-            holds_all = all(chosen[nest].resident or not weight_bytes(nest) for nest in large)
+            holds_all = all(chosen[nest].resident or not _has_large_weights(nest) for nest in large)
             if holds_all and sum(part.registers for part in weights) <= _RESIDENT:
                 return Team(threads, blocks), chosen
         return Team(threads, 32 if large else 1), plans(32 if large else 1)
 
 
+def _reads_rows(nest: Nest) -> bool:
+    """Whether its reductions run along memory, other than through weights."""
+    loads = [load for load in nest.loads if not is_packable(load)]
+    return any(slope(address_of(load), counter) == 1 for load in loads for counter in counters_of(nest))
+
+
+def _has_large_weights(nest: Nest) -> bool:
+    return weight_bytes(nest) >= _SHARED_WEIGHTS
+
+
 def _is_divisible(nest: Nest) -> bool:
-    heavy = weight_bytes(nest) >= _SHARED_WEIGHTS or (not weight_bytes(nest) and estimate(work([nest])) >= _SHARED_WORK)
+    heavy = _has_large_weights(nest) or (weight_bytes(nest) < 4096 and estimate(work([nest])) >= _SHARED_WORK)
     return heavy and bool(nest.reductions) and nest.trips >= WARP and all(v.dtype == FLOAT32 for v in nest.values)
 
 
@@ -163,7 +188,16 @@ def _spread(nest: Nest, threads: int, blocks: int) -> Spread:
     unknown = tuple(axis for axis in nest.axes if not isinstance(extent(axis), int))
     wide = weight_bytes(nest) and estimate(_positions(nest, unknown)) >= WARP
     serial = nest.serial or (unknown if wide else ())
-    return Spread(_parts(nest, estimate(_positions(nest, serial)), threads * blocks), serial, blocks > 1)
+    positions = estimate(_positions(nest, (*serial, *unknown)))
+    if not set(serial).issuperset(unknown):  # probably a length, or else a small batch
+        positions *= TYPICAL_SIZE if positions == 1 else 4
+    parts = _parts(nest, positions, threads * blocks)
+    return Spread(min(parts, 8) if unknown and _reads_columns(nest) else parts, serial, blocks > 1)
+
+
+def _reads_columns(nest: Nest) -> bool:
+    terms = [load for load in nest.loads if not is_packable(load) and not load.symbols.isdisjoint(counters_of(nest))]
+    return any(slope(address_of(load), nest.axes[-1]) == 1 for load in terms)
 
 
 def _positions(nest: Nest, serial: tuple[Symbol, ...]) -> Dim:
@@ -190,11 +224,11 @@ def _reading_order(nest: Nest, load: Expr) -> list[Digit] | None:
     return [*map(whole, outer), high, *map(whole, axes), *[low] * (nest.plan.parts > 1)]
 
 
-def _reuse_axis(nest: Nest) -> Symbol | None:
-    """The longest axis along which all weights repeat."""
+def _reuse_axes(nest: Nest) -> list[Symbol]:
+    """Those along which the weights of a matrix product repeat."""
     weights = [load for reduction in nest.reductions for load in weights_in(reduction)]
-    rows = [axis for axis in nest.axes[:-1] if weights and all(axis not in load.symbols for load in weights)]
-    return max(rows, key=lambda axis: estimate(extent(axis)), default=None)
+    rows = [axis for axis in nest.axes if all(axis not in load.symbols for load in weights)]
+    return rows if len(rows) < len(nest.axes) else []
 
 
 def _unrolled(nest: Nest, row: Symbol) -> Nest:
