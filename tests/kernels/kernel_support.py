@@ -18,7 +18,8 @@ from onnxloop.passes.pipeline import PASSES
 from support import assert_close, operators, session
 
 NO_REWRITES = frozenset(entry.name for entry in PASSES)
-EXAMPLES = sorted(path.parent for path in (Path(__file__).parents[2] / "models").glob("*/workload.json"))
+WORKLOADS = Path(os.environ.get("ONNXLOOP_WORKLOADS") or Path(__file__).parents[2] / "models")
+EXAMPLES = sorted(path.parent for path in WORKLOADS.glob("*/workload.json"))
 
 
 def example_feed(folder, size=None):

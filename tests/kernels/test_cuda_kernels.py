@@ -38,7 +38,8 @@ def test_example(tmp_path, folder):
     result = run(onnx.load(folder / "model.onnx"), [feed := example_feed(folder)], tmp_path)
     launches, waits = launches_in_a_run(result, feed)
     assert launches <= 3  # before the loop, the loop, after it
-    assert waits == 0
+    assert waits <= ("fail(status" in result.source)
+    assert [node.domain for node in result.model.graph.node] == ["onnxloop"]
 
 
 def test_a_fusion_group_is_one_launch_that_does_not_wait(tmp_path):

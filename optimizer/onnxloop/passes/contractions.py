@@ -18,7 +18,7 @@ _MOST_POSITIONS = 4  # of a Conv's output: with more, its own product is wide en
 
 
 def contract(node: Node, build: Builder, context: Context) -> None:
-    if context.settings.for_kernels or node.domain or node.op not in ("ReduceSum", "Conv"):
+    if node.domain or node.op not in (("Conv",) if context.settings.for_kernels else ("ReduceSum", "Conv")):
         return
     if node.output.dtype != FLOAT32 or any(value.shape is None for value in node.inputs + node.outputs if value):
         return
