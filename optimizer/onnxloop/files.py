@@ -30,19 +30,19 @@ class Source:
     data_files: frozenset[Path] = frozenset()
 
 
-def read_model(model: FilePath | ModelProto, outputs: Sequence[str] = ()) -> Source:
+def read_model(model: FilePath | ModelProto, outputs: Sequence[str] = (), signature: str | None = None) -> Source:
     """The model with all of its data in memory."""
     if isinstance(model, ModelProto):
         if any(map(uses_external_data, stored_tensors(model))):
             raise OnnxloopError("the model's external data is not loaded: pass its path, or load it with onnx.load")
         return Source(model)
     path = Path(model)
+    if path.suffix != ".onnx":  # it need not exist: some formats are named by a prefix
+        for converter in entry_points(group=CONVERTER_GROUP):
+            if (converted := converter.load()(path, outputs, signature)) is not None:
+                return Source(converted, path)
     if not path.exists():
         raise OnnxloopError(f"{path} does not exist")
-    if path.suffix != ".onnx":
-        for converter in entry_points(group=CONVERTER_GROUP):
-            if (converted := converter.load()(path, outputs)) is not None:
-                return Source(converted, path)
     return _read_onnx(path)
 
 

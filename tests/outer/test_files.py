@@ -85,7 +85,7 @@ def test_missing_and_unloaded_external_data(external, tmp_path):
 
 
 def test_other_formats_go_to_the_converter_that_takes_them(tmp_path, monkeypatch):
-    def converter(path, outputs):
+    def converter(path, outputs, signature):
         return running_sum() if path.suffix == ".toy" else None
 
     monkeypatch.setattr(files, "entry_points", lambda group: [SimpleNamespace(load=lambda: converter)])
