@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 DEVICES = ("cpu", "cuda")
+MEMORY_BUDGET = 64 * 2**20
 
 
 @dataclass(frozen=True)
@@ -12,6 +13,7 @@ class Settings:
     small: bool = False  # keep re-rolled loops even where the unrolled form is faster
     device: str = "cpu"  # where the result is meant to run: one of DEVICES
     for_kernels: bool = False  # the result feeds the kernel compiler
+    memory_budget: int = MEMORY_BUDGET  # bytes that a loop's batched work may hold before it runs in blocks of steps
 
     @property
     def for_cuda_provider(self) -> bool:
