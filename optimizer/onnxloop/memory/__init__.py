@@ -1,0 +1,1 @@
+"""How long values live, in which order nodes run, and the memory that follows from both."""
