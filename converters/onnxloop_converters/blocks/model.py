@@ -1,0 +1,66 @@
+"""The start and the end of a conversion: a graph with its inputs, and a model that is sure to load."""
+
+import tempfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from onnxloop.errors import OnnxloopError, one_line
+from onnxloop.files import save_model
+from onnxloop.graph.ir import Graph, Value
+from onnxloop.graph.load import Model
+from onnxloop.graph.save import type_of
+from onnxloop.journal import Settings
+from onnxloop.ops.builder import Builder
+from onnxloop.ops.infer import declare_inputs, infer_graph
+from onnxloop.passes import prepare
+from onnxloop.passes.dead_code import remove_dead
+from onnxloop.passes.rewriting import Context, sweep
+from onnxloop.protos import fits_one_file
+from onnxloop_converters.blocks.dtypes import use_existing_kernels
+from onnxloop_converters.blocks.loading import load_error
+
+OPSET, IR_VERSION = 18, 8
+Input = tuple[str, np.dtype, Sequence[int | str | None] | None]  # equal names mean equal sizes; None is unknown
+
+
+def start(inputs: Iterable[Input]) -> Builder:
+    """A builder on a new main graph. Its inputs are `build.graph.inputs`."""
+    values = [
+        Value(name, helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape))
+        for name, dtype, shape in inputs
+    ]
+    graph = Graph(OPSET, values, "main")
+    declare_inputs(graph)
+    return Builder(graph)
+
+
+def finish(build: Builder, outputs: Sequence[tuple[str, Value]]) -> onnx.ModelProto:
+    """The model with these named outputs, less its dead code. One that ONNX Runtime would not load is refused."""
+    graph, context = build.graph, Context("convert", Settings())
+    graph.set_outputs(value for _, value in outputs)
+    remove_dead(graph, context)
+    while True:  # a formula may itself use an operator that has no kernel
+        context.entries.clear()
+        sweep(graph, use_existing_kernels, context)
+        if not context.changed:
+            break
+    infer_graph(graph)
+    infos = [helper.make_value_info(name, type_of(y)) for (name, _), y in zip(outputs, graph.outputs, strict=True)]
+    opsets = [helper.make_opsetid("", OPSET)]
+    header = onnx.ModelProto(ir_version=IR_VERSION, opset_import=opsets, producer_name="onnxloop")
+    model = prepare.finish(Model(graph, header, infos))
+    if problem := _load_error(model):
+        raise OnnxloopError(f"ONNX Runtime cannot load the converted model: {one_line(problem)}")
+    return model
+
+
+def _load_error(model: onnx.ModelProto) -> str | None:
+    if fits_one_file(model):
+        return load_error(model.SerializeToString())
+    with tempfile.TemporaryDirectory() as folder:
+        save_model(model, Path(folder) / "model.onnx")
+        return load_error(Path(folder) / "model.onnx")
