@@ -3,22 +3,40 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from onnxloop.errors import OnnxloopError
+from onnxloop.errors import OnnxloopError, RejectedError
 
 if TYPE_CHECKING:
-    from onnxloop.api import Prepared, Result, compile, convert, inspect, list_passes, optimize, prepare, run, wrap
+    from onnxloop.api import (
+        Prepared,
+        Result,
+        compile,
+        convert,
+        grad,
+        inspect,
+        list_passes,
+        optimize,
+        optimize_graph,
+        prepare,
+        run,
+        triton,
+        wrap,
+    )
 
 __all__ = [
     "OnnxloopError",
     "Prepared",
+    "RejectedError",
     "Result",
     "compile",
     "convert",
+    "grad",
     "inspect",
     "list_passes",
     "optimize",
+    "optimize_graph",
     "prepare",
     "run",
+    "triton",
     "wrap",
 ]
 

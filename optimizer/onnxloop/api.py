@@ -1,216 +1,121 @@
 """The commands as Python functions. Each takes a path or a ModelProto, and writes files only if given `output`."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import replace
-from difflib import get_close_matches
-from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, Unpack
 
+import onnx_graphsurgeon as gs
 from onnx import ModelProto
 
+from onnxloop import options as keywords
 from onnxloop.errors import OnnxloopError
-from onnxloop.files import (
-    FilePath,
-    Source,
-    library_path,
-    read_bytes,
-    read_model,
-    require_writable,
-    write_model,
-    write_texts,
-)
-from onnxloop.journal import DEVICES, Journal, Settings
-from onnxloop.passes import census, pipeline
+from onnxloop.files import FilePath, read_bytes, write_texts
+from onnxloop.integrations import surgeon
+from onnxloop.integrations.triton import model_config
+from onnxloop.job import Job, Model, pass_summaries
+from onnxloop.journal import DEVICES
+from onnxloop.options import require_known, split_names
+from onnxloop.passes import census
 from onnxloop.passes.prepare import KERNEL_DOMAIN
 from onnxloop.protos import names_of
 from onnxloop.provider.placement import place, replayable
 from onnxloop.record import Device, Result, Summary
-from onnxloop.rewriting import Build, Builder, Progress, Rewriter
+from onnxloop.rewriting import Build
 from onnxloop.runtime.check import Checker
 from onnxloop.runtime.devices import require_cuda
-from onnxloop.runtime.inputs import Sample, read_sample
 from onnxloop.runtime.prepared import Package, Prepared
 from onnxloop.runtime.runner import RunError
-from onnxloop.specialize import Pins, Shapes, specialize
+from onnxloop.specialize import specialize
 from onnxloop.wrapping import wrap_model
 
-Model = FilePath | ModelProto
-Names = str | Collection[str]  # a string is split at commas, as on the command line
 T = TypeVar("T")
 
-SUMMARY_TIMING_SECONDS, RUN_TIMING_SECONDS = 0.15, 1.0
-TIMED = ("optimize", "compile")  # the commands whose summary has a time
+RUN_TIMING_SECONDS = 1.0
 
 
-def _quiet(_: str) -> None:
-    """The default for `progress`."""
-
-
-def convert(
-    model: Model,
-    output: FilePath | None = None,
-    *,
-    outputs: Names = (),
-    set: Pins | None = None,
-    shape: Shapes | None = None,
-) -> Result:
+def convert(model: Model, output: FilePath | None = None, **options: Unpack[keywords.Reading]) -> Result:
     """Translate a model to ONNX, without rewriting it."""
-    source = _read(model, output, outputs, set, shape)
-    return _deliver(Result("convert", source.model, Summary.of(source.model)), source, output)
+    job = Job("convert", options, output)
+    converted = job.read(model)
+    return job.deliver(Result("convert", converted, Summary.of(converted)))
 
 
-def optimize(
-    model: Model,
-    output: FilePath | None = None,
-    *,
-    outputs: Names = (),
-    set: Pins | None = None,
-    shape: Shapes | None = None,
-    sample: Sample | None = None,
-    check: bool = True,
-    skip: Names = (),
-    unroll: bool = False,
-    small: bool = False,
-    device: str = "cpu",
-    progress: Progress = _quiet,
-) -> Result:
+def optimize(model: Model, output: FilePath | None = None, **options: Unpack[keywords.Optimize]) -> Result:
     """Rewrite a model's loops with standard operators only."""
-    settings = _settings(skip, unroll, small, device)
-    source = _read(model, output, outputs, set, shape)
-    result, _ = _rewrite("optimize", source.model, _build_portable, settings, check, sample, set, progress)
-    return _deliver(result, source, output)
+    job = Job("optimize", options, output)
+    result, _ = job.rewrite(job.read(model), portable=True, timed=True)
+    return job.deliver(result)
 
 
-def compile(
-    model: Model,
-    output: FilePath | None = None,
-    *,
-    outputs: Names = (),
-    set: Pins | None = None,
-    shape: Shapes | None = None,
-    sample: Sample | None = None,
-    check: bool = True,
-    skip: Names = (),
-    unroll: bool = False,
-    small: bool = False,
-    device: str = "cpu",
-    target: str | None = None,
-    emit_source: FilePath | None = None,
-    progress: Progress = _quiet,
-) -> Result:
+def optimize_graph(graph: gs.Graph, **options: Unpack[keywords.Optimize]) -> Result:
+    """Optimize a graphsurgeon graph in place. Its input and output tensors stay the same objects."""
+    result = optimize(surgeon.model_of(graph), **options)
+    surgeon.refill(graph, result.model)
+    return result
+
+
+def compile(model: Model, output: FilePath | None = None, **options: Unpack[keywords.Compile]) -> Result:
     """Optimize a model, and compile its loops into a custom-op library for ONNX Runtime."""
-    settings = _settings(skip, unroll, small, device)
-    if target is not None:
-        from onnxloop.kernels.targets import TARGETS
-
-        _require_known("--target", [target], TARGETS)
-    source = _read(model, output, outputs, set, shape)
-    builder = partial(_build_compiled, target=target)
-    result, build = _rewrite("compile", source.model, builder, settings, check, sample, set, progress)
-    if emit_source is not None:
-        write_texts(build.sources, Path(emit_source))
-    if output is None:
-        return _deliver(result, source, None)
-    library = library_path(Path(output), build.suffix)
-    result.library_path = library if build.library else None
-    return _deliver(result, source, output, {library: build.library})
+    job = Job("compile", options, output)
+    result, build = job.rewrite(job.read(model), timed=True)
+    return job.deliver(result, build)
 
 
-def inspect(
-    model: Model,
-    *,
-    outputs: Names = (),
-    set: Pins | None = None,
-    shape: Shapes | None = None,
-    skip: Names = (),
-    unroll: bool = False,
-    small: bool = False,
-    device: str = "cpu",
-    portable: bool = False,
-    progress: Progress = _quiet,
-) -> Result:
+def inspect(model: Model, **options: Unpack[keywords.Inspect]) -> Result:
     """Describe each loop, what `compile` (or with `portable`, `optimize`) does to it, and what prevents more."""
-    settings = _settings(skip, unroll, small, device)
-    source = _read(model, None, outputs, set, shape)
-    builder = _build_portable if portable else _build_compiled
-    result, _ = _rewrite("inspect", source.model, builder, settings, False, None, set, progress)
-    loops, remaining = census.loops_of(source.model), census.loops_of(result.model)
-    if device == "cuda":
-        result.placement, result.remaining_placement = place(source.model), place(result.model, KERNEL_DOMAIN)
-    return _deliver(replace(result, check=None, loops=loops, remaining_loops=remaining), source, None)
+    job = Job("inspect", {"memory": True, **options})
+    original = job.read(model)
+    result, _ = job.rewrite(original, portable=options.get("portable", False), check=False)
+    result.loops, result.remaining_loops = census.loops_of(original), census.loops_of(result.model)
+    if options.get("device") == "cuda":
+        result.placement, result.remaining_placement = place(original), place(result.model, KERNEL_DOMAIN)
+    return job.deliver(replace(result, check=None))
 
 
-def prepare(
-    model: Model,
-    *,
-    device: str | None = None,
-    library: FilePath | None = None,
-    as_is: bool = False,
-    outputs: Names = (),
-    set: Pins | None = None,
-    shape: Shapes | None = None,
-    sample: Sample | None = None,
-    check: bool = True,
-    threads: int = 0,
-    progress: Progress = _quiet,
-) -> Prepared:
+def prepare(model: Model, **options: Unpack[keywords.Prepare]) -> Prepared:
     """Compile a model for `device`, by default CUDA if it works, and load it. With a `library`, it is not compiled."""
-    kernels = _named_library(library)
-    if threads < 0:
+    job, library = Job("prepare", options), _named_library(options.get("library"))
+    if (threads := options.get("threads", 0)) < 0:
         raise OnnxloopError("threads must be at least 0")
-    source = _read(model, None, outputs, set, shape)
+    original = job.read(model)
 
     def prepare_on(device: Device) -> Prepared:
-        if as_is or kernels:
-            build = _as_built(source.model, kernels)
-            result = Result("prepare", source.model, Summary.of(source.model))
-        else:
-            settings = Settings(device=device.name)
-            result, build = _rewrite("prepare", source.model, _build_compiled, settings, check, sample, set, progress)
+        result, build = Result("prepare", original, Summary.of(original)), _as_built(original, library)
+        if not (options.get("as_is") or library):
+            result, build = job.rewrite(original, device=device.name)
         package = Package.of(build.model, build.library, build.suffix)
         return Prepared(package, device, threads, _replays(build, device), result.check, result.left_out)
 
-    return _on_device(device, prepare_on)
+    return _on_device(options.get("device"), prepare_on)
 
 
-def run(
-    model: Model,
-    *,
-    device: str | None = None,
-    library: FilePath | None = None,
-    as_is: bool = False,
-    against: Model | None = None,
-    outputs: Names = (),
-    set: Pins | None = None,
-    shape: Shapes | None = None,
-    sample: Sample | None = None,
-    threads: int = 1,
-    progress: Progress = _quiet,
-) -> Result:
+def run(model: Model, **options: Unpack[keywords.Run]) -> Result:
     """Compile a model as `prepare` does, and compare its results and time with its own on that device.
 
     With `as_is`, `library` or `against` it is not compiled. It is then compared with `against`, if that is given.
     """
-    kernels = _named_library(library)
-    if threads < 1:
+    job, library = Job("run", options), _named_library(options.get("library"))
+    if (threads := options.get("threads", 1)) < 1:
         raise OnnxloopError("--threads must be at least 1")
-    source = _read(model, None, outputs, {}, shape)
-    other = source if against is None else _read(against, None, outputs, {}, shape)
-    subject, reference = _pin_both(source.model, other.model, set or {})
-    feed = read_sample(sample, reference.graph, set or {})
-    compiles = not (as_is or kernels or against is not None)
+    against = options.get("against")
+    if against is None:
+        subject = reference = job.read(model)
+    else:
+        subject, reference = job.read(model, pinned=False), job.read(against)
+        # The subject may have been made with these pins, and so lack their inputs already.
+        inputs = names_of(subject.graph.input)
+        subject = specialize(subject, pins={name: value for name, value in job.pins.items() if name in inputs})
+    compiles = not (options.get("as_is") or library or against is not None)
     compares = compiles or against is not None
 
     def run_on(device: Device) -> Result:
-        result, build = Result("run", subject, Summary.of(subject)), _as_built(subject, kernels)
+        result, build = Result("run", subject, Summary.of(subject)), _as_built(subject, library)
         if compiles:
-            settings = Settings(device=device.name)
-            result, build = _rewrite("run", subject, _build_compiled, settings, True, feed, None, progress)
+            result, build = job.rewrite(subject, device=device.name)
         result = replace(result, before=Summary.of(reference) if compares else None, device=device)
-        with Checker(reference, feed, None if compares else kernels, threads, device.name) as checker:
-            progress("Running")
+        with Checker(reference, job.sample, None if compares else library, threads, device.name) as checker:
+            job.progress("Running")
             program = replace(checker.stage(build.model, build.library, build.suffix), replay=_replays(build, device))
             if compares:
                 result.check = checker.compare(program)
@@ -221,47 +126,45 @@ def run(
                     raise OnnxloopError(str(error)) from error
         return result
 
-    return _deliver(_on_device(device, run_on), source, None)
+    return job.deliver(_on_device(options.get("device"), run_on))
 
 
-def wrap(
-    model: Model,
-    output: FilePath | None = None,
-    *,
-    slice: Names,
-    state: Mapping[str, str] | None = None,
-    outputs: Names = (),
-    set: Pins | None = None,
-    shape: Shapes | None = None,
-) -> Result:
+def wrap(model: Model, output: FilePath | None = None, **options: Unpack[keywords.Wrap]) -> Result:
     """Turn a one-step model into a whole-sequence model. `state` maps an input to the output that feeds it."""
-    source = _read(model, output, outputs, set, shape)
-    wrapped = wrap_model(source.model, state or {}, _names(slice))
-    return _deliver(Result("wrap", wrapped, Summary.of(wrapped), Summary.of(source.model)), source, output)
+    job = Job("wrap", options, output)
+    step = job.read(model)
+    wrapped = wrap_model(step, options.get("state") or {}, split_names(options["slice"]))
+    return job.deliver(Result("wrap", wrapped, Summary.of(wrapped), Summary.of(step)))
+
+
+def grad(model: Model, output: FilePath | None = None, **options: Unpack[keywords.Grad]) -> Result:
+    """Add the backward pass, with respect to the inputs or weights in `wrt`."""
+    from onnxloop.gradient import differentiate  # the other verbs do not pay for this import
+
+    job = Job("grad", options, output)
+    forward = job.read(model)
+    both = differentiate(forward, split_names(options["wrt"]), checkpoint=options.get("checkpoint", False))
+    return job.deliver(Result("grad", both, Summary.of(both), Summary.of(forward)))
+
+
+def triton(model: Model, output: FilePath, **options: Unpack[keywords.Triton]) -> Result:
+    """Put a model and its library into `output`, which is one model's folder in a Triton model repository."""
+    folder, version = Path(output), options.get("model_version", 1)
+    job, library = Job("triton", options, folder / str(version) / "model.onnx"), _named_library(options.get("library"))
+    if version < 1:
+        raise OnnxloopError("--model-version must be at least 1")
+    build = _as_built(job.read(model), library)
+    served = options.get("served_from") or folder.resolve().parent.as_posix()
+    config = model_config(build.model, served, folder.resolve().name, version, build.suffix if library else None)
+    result = job.deliver(Result("triton", build.model, Summary.of(build.model)), build if library else None)
+    write_texts({"config.pbtxt": config}, folder)
+    result.written.append(folder / "config.pbtxt")
+    return result
 
 
 def list_passes() -> dict[str, str]:
-    """The names that `skip` takes, in the order in which they run, each with a summary."""
-    from onnxloop.kernels.compiler import REWRITE
-
-    return _portable_passes() | {REWRITE: "Compile loops and fused operators to C (compile only)."}
-
-
-def _portable_passes() -> dict[str, str]:
-    return {rewrite.name: rewrite.summary for rewrite in pipeline.PASSES}
-
-
-def _build_portable(model: ModelProto, settings: Settings, journal: Journal) -> Build:
-    return Build(pipeline.optimize_model(model, settings, journal))
-
-
-def _build_compiled(model: ModelProto, settings: Settings, journal: Journal, target: str | None = None) -> Build:
-    from onnxloop.kernels import compiler  # `optimize` does not pay for this import
-
-    compiled = compiler.compile_model(model, settings, journal, target)
-    return Build(
-        compiled.model, compiled.library, compiled.suffix, compiled.sources, compiled.runs_here, compiled.capturable
-    )
+    """The names that `skip` takes, each with a summary."""
+    return pass_summaries(portable=False)
 
 
 def _named_library(library: FilePath | None) -> Path | None:
@@ -284,7 +187,7 @@ def _replays(build: Build, device: Device) -> bool:
 def _on_device(name: str | None, work: Callable[[Device], T]) -> T:
     """Only the default falls back to the CPU, and it records why."""
     if name is not None:
-        _require_known("--device", [name], DEVICES)
+        require_known("--device", [name], DEVICES)
     reason = ""
     if name != "cpu":
         try:
@@ -295,71 +198,3 @@ def _on_device(name: str | None, work: Callable[[Device], T]) -> T:
                 raise
             reason = str(error)
     return work(Device("cpu", reason))
-
-
-def _rewrite(
-    command: str,
-    model: ModelProto,
-    builder: Builder,
-    settings: Settings,
-    check: bool,
-    sample: Sample | None,
-    pins: Pins | None,
-    progress: Progress,
-) -> tuple[Result, Build]:
-    names = _portable_passes() if builder is _build_portable else list_passes()
-    rewriter, timing = Rewriter(model, builder, list(names), progress), None
-    if check:
-        with Checker(model, read_sample(sample, model.graph, pins or {})) as checker:
-            attempt, left_out = rewriter.checked(settings, checker)
-            # A time on the CPU would say nothing about a result for CUDA.
-            if attempt.program and attempt.build.runs_here and settings.device == "cpu" and command in TIMED:
-                progress("Timing")
-                with suppress(RunError):  # a model that cannot run has no time; the check has said why
-                    timing = checker.time(attempt.program, SUMMARY_TIMING_SECONDS)
-    else:
-        attempt, left_out = rewriter.unchecked(settings), []
-    build = attempt.build
-    result = Result(command, build.model, Summary.of(build.model), Summary.of(model), build.library)
-    rewrites = list(attempt.journal.entries)
-    result.device = Device(settings.device)
-    return replace(result, check=attempt.check, timing=timing, left_out=left_out, rewrites=rewrites), build
-
-
-def _read(model: Model, output: FilePath | None, outputs: Names, pins: Pins | None, shapes: Shapes | None) -> Source:
-    source = read_model(model, _names(outputs))
-    if output is not None:
-        require_writable(Path(output), source)  # before the work, not after it
-    return replace(source, model=specialize(source.model, _names(outputs), pins, shapes))
-
-
-def _pin_both(subject: ModelProto, reference: ModelProto, pins: Pins) -> tuple[ModelProto, ModelProto]:
-    """The subject may have been made with these pins, and so lack their inputs already."""
-    remaining = {name: value for name, value in pins.items() if name in names_of(subject.graph.input)}
-    return specialize(subject, pins=remaining), specialize(reference, pins=pins)
-
-
-def _deliver(
-    result: Result, source: Source, output: FilePath | None, beside: Mapping[Path, bytes | None] | None = None
-) -> Result:
-    if output is not None:
-        write_model(result.model, Path(output), source, beside or {})
-    return replace(result, source=source.path, output=None if output is None else Path(output))
-
-
-def _settings(skip: Names, unroll: bool, small: bool, device: str) -> Settings:
-    _require_known("--device", [device], DEVICES)
-    if others := [name for name in _names(skip) if name not in _portable_passes()]:
-        _require_known("--skip", others, list_passes())
-    return Settings(frozenset(_names(skip)), unroll, small, device)
-
-
-def _names(names: Names) -> list[str]:
-    return [name.strip() for name in names.split(",") if name.strip()] if isinstance(names, str) else list(names)
-
-
-def _require_known(option: str, names: Sequence[str], known: Collection[str]) -> None:
-    for name in names:
-        if name not in known:
-            choices = get_close_matches(name, known) or known
-            raise OnnxloopError(f"{option}: there is no {name!r}; try {', '.join(choices)}")

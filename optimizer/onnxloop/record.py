@@ -1,8 +1,9 @@
-"""The one record that every command returns, and that the terminal and JSON views show."""
+"""The one record that every command returns, and that the terminal, JSON and HTML views show."""
 
 from dataclasses import dataclass, field
+from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from onnx import ModelProto
 
@@ -12,6 +13,14 @@ from onnxloop.provider.placement import Placement
 
 if TYPE_CHECKING:
     from onnxloop.passes.census import LoopFacts
+
+
+class Status(StrEnum):
+    OK = "ok"
+    BAD_INPUT = "bad input"
+    CHECK_FAILED = "check failed"
+    GATE_MISSED = "gate missed"
+    FAULT = "internal error"
 
 
 @dataclass(frozen=True)
@@ -52,6 +61,19 @@ class Timing:
     before_ms: float | None
     after_ms: float
     runtime_optimizations: bool
+    speedup: float | None = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "speedup", self.before_ms and self.before_ms / self.after_ms)
+
+
+@dataclass(frozen=True)
+class Gate:
+    name: str  # of its option
+    passed: bool
+    detail: str
+    limit: float | None = None
+    value: float | None = None
 
 
 @dataclass(frozen=True)
@@ -64,18 +86,31 @@ class Device:
 class Result:
     command: str
     model: ModelProto = field(repr=False)
-    after: Summary
+    after: Summary | None
     before: Summary | None = None
     library: bytes | None = field(default=None, repr=False)
+    status: Status = Status.OK
+    error: str = ""  # why the status is not OK
     source: Path | None = None
     output: Path | None = None
     library_path: Path | None = None
+    read: list[Path] = field(default_factory=list)
+    written: list[Path] = field(default_factory=list)
+    converted_sha256: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    seconds: float | None = None
     device: Device | None = None
     check: Check | None = None
     timing: Timing | None = None
+    gates: list[Gate] = field(default_factory=list)
     left_out: list[LeftOut] = field(default_factory=list)
     rewrites: list[Entry] = field(default_factory=list)
     loops: "list[LoopFacts]" = field(default_factory=list)
     remaining_loops: "list[LoopFacts]" = field(default_factory=list)
     placement: list[Placement] = field(default_factory=list)
     remaining_placement: list[Placement] = field(default_factory=list)
+
+    @classmethod
+    def failure(cls, command: str, source: Path, status: Status, error: str) -> "Result":
+        """The record of a command that made no model."""
+        return cls(command, ModelProto(), None, status=status, error=error, source=source)

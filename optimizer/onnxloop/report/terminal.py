@@ -9,6 +9,7 @@ from rich import box, filesize
 from rich.console import Console
 from rich.table import Table
 
+from onnxloop.errors import printable
 from onnxloop.journal import Entry
 from onnxloop.provider.placement import HOST, Placement
 from onnxloop.record import Check, Result, Timing
@@ -16,18 +17,20 @@ from onnxloop.record import Check, Result, Timing
 if TYPE_CHECKING:
     from onnxloop.passes.census import LoopFacts
 
-MOST_LISTED = 12
+MOST_LISTED, MOST_FILES = 12, 4
 
 
-def show(result: Result) -> None:
+def show(result: Result, titled: bool = False) -> None:
     console = _console()
+    if titled:
+        console.print(printable(f"\n{result.source}"), style="bold underline", soft_wrap=True)
     if result.command == "inspect":
         _show_loops(console, result)
     if result.placement:
         _show_placement(console, result)
     console.print(_summary(result))
     for line, style in _closing_lines(result):
-        console.print(_printable(line), style=style, soft_wrap=True)
+        console.print(printable(line), style=style, soft_wrap=True)
 
 
 def show_passes(passes: Mapping[str, str]) -> None:
@@ -37,10 +40,6 @@ def show_passes(passes: Mapping[str, str]) -> None:
 def _console() -> Console:
     # Names from a model are text: never markup, and never an emoji code.
     return Console(markup=False, emoji=False, highlight=False)
-
-
-def _printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() or letter == "\n" else repr(letter)[1:-1] for letter in text)
 
 
 def _summary(result: Result) -> Table:
@@ -70,16 +69,20 @@ def _closing_lines(result: Result) -> Iterable[tuple[str, str]]:
     if result.check:
         yield _check_line(result.check)
         yield from ((f"Note: {note}.", "yellow") for note in result.check.notes)
-    if result.output:
-        yield "Wrote " + " and ".join(str(path) for path in (result.output, result.library_path) if path), ""
-    if result.library_path:
+    for gate in result.gates:
+        yield f"{'Met' if gate.passed else 'Missed'} --{gate.name}: {gate.detail}.", "green" if gate.passed else "red"
+    if result.written:
+        listed = result.written if len(result.written) <= MOST_FILES else result.written[: MOST_FILES - 1]
+        rest = f" and {len(result.written) - len(listed)} more files" if len(listed) < len(result.written) else ""
+        yield f"Wrote {', '.join(map(str, listed))}{rest}", ""
+    if result.command == "compile" and result.library_path:
         yield f"Load the library with SessionOptions.register_custom_ops_library({str(result.library_path)!r}).", "dim"
-    elif result.command == "compile":
+    elif result.command == "compile" and not result.library:
         yield "Nothing was compiled, so there is no library; `onnxloop inspect` says why.", "yellow"
 
 
 def _timing_line(timing: Timing) -> str:
-    subject = "Timed" if timing.before_ms is None else f"{timing.before_ms / timing.after_ms:,.2f}x the speed"
+    subject = "Timed" if timing.speedup is None else f"{timing.speedup:,.2f}x the speed"
     threads = "1 thread" if timing.threads == 1 else f"{timing.threads} threads"
     caveat = "" if timing.runtime_optimizations else "; ONNX Runtime's optimizations were off for the larger model"
     return f"{subject} on {timing.inputs}, {threads}{caveat}."
@@ -105,7 +108,7 @@ def _show_loops(console: Console, result: Result) -> None:
         if name in remaining:
             rows.append(("remains", _operators(remaining[name].operators)))
         if rows:
-            console.print(_printable(f"Loop {name}") if name else "Outside loops", style="bold")
+            console.print(printable(f"Loop {name}") if name else "Outside loops", style="bold")
             console.print(_facts(rows))
             console.print()
 
@@ -119,7 +122,7 @@ def _show_placement(console: Console, result: Result) -> None:
     for side, placements in (("before", result.placement), ("after", result.remaining_placement)):
         for placement in placements:
             scope = f"each step of {placement.operator} {placement.loop}" if placement.loop else "outside loops"
-            table.add_row(side, _printable(scope), *map(str, astuple(placement.cost)))
+            table.add_row(side, printable(scope), *map(str, astuple(placement.cost)))
         if lines := _on_host(placements):
             strays.append((f"on the CPU {side}", _listing(lines)))
     console.print(table)
@@ -173,5 +176,5 @@ def _facts(rows: Iterable[tuple[str, str]]) -> Table:
     table.add_column(style="cyan", no_wrap=True)
     table.add_column(overflow="fold")
     for label, text in rows:
-        table.add_row(label, _printable(text))
+        table.add_row(label, printable(text))
     return table

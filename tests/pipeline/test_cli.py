@@ -1,34 +1,16 @@
 """The command line, as a user sees it."""
 
 import json
-import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import onnx
 import pytest
-from outer_support import install_passes, parse, running_sum, swap
 
-from onnxloop import cli
 from onnxloop.journal import Entry
 from onnxloop.protos import dims_of
-
-
-@pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    """Runs a command line in a folder that holds model.onnx; gives its status, stdout and stderr."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("COLUMNS", "160")
-    onnx.save(running_sum(), "model.onnx")
-
-    def run(line):
-        monkeypatch.setattr(sys, "argv", ["onnxloop", *shlex.split(line)])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run
+from outer.outer_support import install_passes, parse, running_sum, swap
 
 
 def test_optimize_shows_progress_a_table_and_what_was_left_out(command, monkeypatch):
@@ -67,7 +49,7 @@ def test_run_fails_when_the_models_differ(command):
     swap("Tanh", "Sin")(other)
     onnx.save(other, "other.onnx")
     status, out, _ = command("run model.onnx --against other.onnx")
-    assert status == 1 and "output 'hs' is off by" in out
+    assert status == 3 and "output 'hs' is off by" in out
 
 
 def test_inspect_shows_the_loop_and_what_was_done(command):

@@ -1,0 +1,1 @@
+"""onnxloop inside other people's tools."""

@@ -1,0 +1,173 @@
+"""The steps that the verbs share: read a model, rewrite it under the check, judge the result and write it."""
+
+import hashlib
+import os
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from onnx import ModelProto
+
+from onnxloop.errors import OnnxloopError, RejectedError
+from onnxloop.files import (
+    FilePath,
+    Source,
+    data_path,
+    library_path,
+    read_model,
+    require_writable,
+    write_model,
+    write_texts,
+)
+from onnxloop.gates import Limits, failure_of
+from onnxloop.journal import DEVICES, MEMORY_BUDGET, Journal, Settings
+from onnxloop.options import bytes_of, require_keywords, require_known, split_names
+from onnxloop.passes import pipeline
+from onnxloop.protos import fits_one_file
+from onnxloop.record import Device, Result, Status, Summary
+from onnxloop.rewriting import Build, Rewriter
+from onnxloop.runtime.check import Checker
+from onnxloop.runtime.inputs import read_sample
+from onnxloop.runtime.runner import RunError
+from onnxloop.runtime.session import Feed
+from onnxloop.specialize import specialize
+
+Model = FilePath | ModelProto
+
+SUMMARY_TIMING_SECONDS, GATED_TIMING_SECONDS = 0.15, 1.0
+
+
+def pass_summaries(portable: bool) -> dict[str, str]:
+    summaries = {rewrite.name: rewrite.summary for rewrite in pipeline.PASSES}
+    if portable:
+        return summaries
+    from onnxloop.kernels.compiler import REWRITE
+
+    return summaries | {REWRITE: "Compile loops and fused operators to C (compile only)."}
+
+
+class Job:
+    """One verb on one model. A bad option is refused here, before any work."""
+
+    def __init__(self, command: str, options: Mapping[str, Any], output: FilePath | None = None) -> None:
+        require_keywords(command, options)
+        self._command, self._started = command, time.perf_counter()
+        self._options = {name: value for name, value in options.items() if value is not None}
+        self._output = None if output is None else Path(output)
+        self._page = Path(self._options["html"]) if "html" in self._options else None
+        self._settings, self._limits = _settings(self._options), Limits.of(self._options)
+        self._sources: list[Source] = []
+        self._converted_sha256: str | None = None
+        self._library_unchecked = False
+        self.progress = self._options.get("progress", lambda stage: None)
+        self.pins = self._options.get("set", {})
+
+    def read(self, model: Model, pinned: bool = True) -> ModelProto:
+        """The first model that is read is the subject, and the last is the original."""
+        outputs = split_names(self._options.get("outputs", ()))
+        source = read_model(model, outputs, self._options.get("signature"))
+        for path in filter(None, (self._output, self._page)):
+            require_writable(path, source)  # before the work, not after it
+        if self._output and self._page and self._output.resolve() == self._page.resolve():
+            raise OnnxloopError(f"--html: {self._page} is also the output")
+        if not self._sources and source.path and source.path.suffix != ".onnx" and fits_one_file(source.model):
+            # Only a converter knows which files it read.
+            self._converted_sha256 = hashlib.sha256(source.model.SerializeToString(deterministic=True)).hexdigest()
+        narrowed = specialize(source.model, outputs, self.pins if pinned else {}, self._options.get("shape"))
+        self._sources.append(replace(source, model=narrowed))
+        return narrowed
+
+    @cached_property
+    def sample(self) -> Feed:
+        return read_sample(self._options.get("sample"), self._sources[-1].model.graph, self.pins)
+
+    def rewrite(
+        self, model: ModelProto, portable: bool = False, check: bool = True, timed: bool = False, device: str = ""
+    ) -> tuple[Result, Build]:
+        settings = replace(self._settings, device=device or self._settings.device)
+
+        def builder(model: ModelProto, settings: Settings, journal: Journal) -> Build:
+            if portable:
+                return Build(pipeline.optimize_model(model, settings, journal))
+            return _compiled(model, settings, journal, self._options.get("target"))
+
+        rewriter, timing = Rewriter(model, builder, list(pass_summaries(portable)), self.progress), None
+        if check and self._options.get("check", True):
+            with Checker(model, self.sample) as checker:
+                attempt, left_out = rewriter.checked(settings, checker)
+                # A time on the CPU would say nothing about a result for CUDA.
+                runs_here = attempt.build.runs_here and settings.device == "cpu"
+                if timed and attempt.program and runs_here:
+                    self.progress("Timing")
+                    seconds = SUMMARY_TIMING_SECONDS if self._limits.speedup is None else GATED_TIMING_SECONDS
+                    with suppress(RunError):  # a model that cannot run has no time; the check has said why
+                        timing = checker.time(attempt.program, seconds)
+                self._library_unchecked = timed and bool(attempt.build.library) and not runs_here
+        else:
+            attempt, left_out = rewriter.unchecked(settings), []
+        build = attempt.build
+        result = Result(self._command, build.model, Summary.of(build.model), Summary.of(model), build.library)
+        result.device, result.check, result.timing = Device(settings.device), attempt.check, timing
+        result.left_out, result.rewrites = left_out, list(attempt.journal.entries)
+        return result, build
+
+    def deliver(self, result: Result, build: Build | None = None) -> Result:
+        """A rejected result gets its report and no other file. `build` has what goes beside the model."""
+        result.source, result.converted_sha256 = self._sources[0].path, self._converted_sha256
+        result.read = self._files_read()
+        result.options = {name: value for name, value in self._options.items() if name != "progress"}
+        result.gates = self._limits.judge(result, self._library_unchecked)
+        result.status, result.error = failure_of(result)
+        if result.status == Status.OK:
+            self._write(result, build)
+        result.seconds = time.perf_counter() - self._started
+        if result.status != Status.OK and (self._output or result.gates):
+            error = RejectedError(result.error)
+            error.result = result
+            raise error
+        return result
+
+    def _write(self, result: Result, build: Build | None) -> None:
+        if build and "emit_source" in self._options:
+            folder = Path(self._options["emit_source"])
+            write_texts(build.sources, folder)
+            result.written += [folder / name for name in build.sources]
+        if self._output:
+            source, data = self._sources[0], data_path(self._output)
+            beside = {library_path(self._output, build.suffix): build.library} if build else {}
+            write_model(result.model, self._output, source, beside)
+            result.output, result.library_path = self._output, next(filter(beside.get, beside), None)
+            external = (source.data_files or not fits_one_file(result.model)) and data.exists()
+            result.written[:0] = filter(None, (self._output, data if external else None, result.library_path))
+
+    def _files_read(self) -> list[Path]:
+        paths = [path for source in self._sources for path in (source.path, *sorted(source.data_files)) if path]
+        named = [self._options.get(name) for name in ("library", "sample")]
+        return paths + [Path(path) for path in named if isinstance(path, str | os.PathLike)]
+
+
+def _compiled(model: ModelProto, settings: Settings, journal: Journal, target: str | None) -> Build:
+    from onnxloop.kernels import compiler  # `optimize` does not pay for this import
+
+    compiled = compiler.compile_model(model, settings, journal, target)
+    return Build(
+        compiled.model, compiled.library, compiled.suffix, compiled.sources, compiled.runs_here, compiled.capturable
+    )
+
+
+def _settings(options: Mapping[str, Any]) -> Settings:
+    device, skip = options.get("device", "cpu"), split_names(options.get("skip", ()))
+    require_known("--device", [device], DEVICES)
+    if others := [name for name in skip if name not in pass_summaries(portable=True)]:
+        require_known("--skip", others, pass_summaries(portable=False))
+    if "target" in options:
+        from onnxloop.kernels.targets import TARGETS
+
+        require_known("--target", [options["target"]], TARGETS)
+    budget = bytes_of(options.get("memory_budget", MEMORY_BUDGET), "--memory-budget")
+    unroll, small = options.get("unroll", False), options.get("small", False)
+    return Settings(frozenset(skip), unroll, small, device, memory_budget=budget)
