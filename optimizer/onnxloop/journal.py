@@ -1,6 +1,8 @@
 """What the user asked of the rewrites, and the record of what they did and declined."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 DEVICES = ("cpu", "cuda")
 MEMORY_BUDGET = 64 * 2**20
@@ -33,6 +35,9 @@ class Entry:
 @dataclass
 class Journal:
     entries: dict[Entry, None] = field(default_factory=dict)  # an ordered set: passes run in rounds
+    # Sees the graph before the first pass, with an empty name, and after each pass that changed it.
+    watch: Callable[[str, Any], None] = lambda rewrite, graph: None
+    watch_kernel: Callable[[Any], None] = lambda nodes: None  # sees the nodes of each kernel
 
     def add(self, entry: Entry) -> None:
         self.entries[entry] = None

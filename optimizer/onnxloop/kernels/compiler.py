@@ -95,6 +95,7 @@ def _regions(model: Model, settings: Settings, journal: Journal) -> list[Region]
             context.declined(group[0], str(error))
             continue
         regions.append(mark(group, fuse(program), inputs, results))
+        journal.watch_kernel(group)
         loops = [part for node in group for part in node.walk() if is_recurrent(part)]
         for loop in loops:
             context.done(loop, f"compiled {'' if isinstance(loop, Loop) else f'{loop} '}into one kernel")

@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cache
+from importlib.metadata import entry_points
 
 import onnx
 
+from onnxloop.errors import OnnxloopError, one_line
 from onnxloop.graph.ir import Graph
 from onnxloop.graph.load import Model, standard_opset
 from onnxloop.journal import Entry, Journal, Settings
@@ -47,6 +50,7 @@ from onnxloop.passes.weights import fold_into_product, merge_products, split_pro
 from onnxloop.passes.widen import widen_carries
 
 MOST_ROUNDS = 24  # per stage; real models settle in a handful
+PASS_GROUP = "onnxloop.passes"
 
 
 class Stage(IntEnum):
@@ -110,11 +114,31 @@ PASSES = (
 )
 
 
+def all_passes() -> list[Pass]:
+    """Ours, then those of other packages."""
+    return [*PASSES, *installed_passes()]
+
+
+@cache
+def installed_passes() -> tuple[Pass, ...]:
+    found: dict[str, Pass] = {}
+    for point in sorted(entry_points(group=PASS_GROUP), key=lambda point: point.name):
+        try:
+            entry = point.load()
+        except Exception as error:
+            raise OnnxloopError(f"cannot load the installed pass {point.value}: {one_line(error)}") from error
+        if not isinstance(entry, Pass) or entry.name in {*found, *(ours.name for ours in PASSES)}:
+            raise OnnxloopError(f"the installed pass {point.value} is not a Pass with a name of its own")
+        found[entry.name] = entry
+    return tuple(found.values())
+
+
 def run_passes(graph: Graph, settings: Settings, journal: Journal) -> None:
+    journal.watch("", graph)
     latest: dict[str, Context] = {}
     settled: set[str] = set()  # passes that have found nothing to do since the last change
     for stage in Stage:
-        passes = [entry for entry in PASSES if entry.stage <= stage and entry.name not in settings.skip]
+        passes = [entry for entry in all_passes() if entry.stage <= stage and entry.name not in settings.skip]
         for entry in passes * MOST_ROUNDS:
             if entry.name not in settled:
                 context = latest[entry.name] = Context(entry.name, settings)
@@ -134,6 +158,8 @@ def _run_pass(entry: Pass, graph: Graph, context: Context, journal: Journal) -> 
     for line in context.entries:
         if line.done:
             journal.add(line)
+    if context.changed:
+        journal.watch(entry.name, graph)
 
 
 def rewritten(proto: onnx.ModelProto, settings: Settings, journal: Journal) -> Model | None:

@@ -17,7 +17,7 @@ OLDEST_OPSET = 11  # the first with Range, sequences and negative axes, which th
 def prepare(proto: onnx.ModelProto, context: Context) -> Model | None:
     """None if the model's opset is too old and cannot be raised."""
     inlined = _inline_loop_functions(proto)
-    recent = inlined if standard_opset(inlined) >= OLDEST_OPSET else _raise_opset(inlined)
+    recent = inlined if standard_opset(inlined) >= OLDEST_OPSET else raise_opset(inlined)
     if recent is None:
         return None
     model = load(recent)
@@ -57,9 +57,9 @@ def _inline_loop_functions(proto: onnx.ModelProto) -> onnx.ModelProto:
     return onnx.inliner.inline_selected_functions(proto, chosen) if chosen else proto
 
 
-def _raise_opset(proto: onnx.ModelProto) -> onnx.ModelProto | None:
+def raise_opset(proto: onnx.ModelProto, opset: int = OLDEST_OPSET) -> onnx.ModelProto | None:
     try:
-        converted = onnx.version_converter.convert_version(proto, OLDEST_OPSET)
+        converted = onnx.version_converter.convert_version(proto, opset)
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError):
         return None
     raised = onnx.ModelProto()  # the converter drops metadata, so take only what it has to change
