@@ -36,15 +36,15 @@ def _facts(loop: Loop) -> LoopFacts:
         depth=sum(isinstance(scope.parent, Loop) for scope in loop.graph.scopes()),
         trip="unlimited" if loop.limit.item == UNLIMITED else str(loop.limit.item).replace("?", loop.limit.name),
         early_exit=loop.proceed.item != 1,
-        carries=[_describe(carry.current) for carry in loop.carries],
-        sliced=[_describe(part.element) for part in loop.slices],
-        stacked=[_describe(stack.element) for stack in loop.stacks],
-        captures=[_describe(value) for value in loop.body.captures() if value.content is None],
+        carries=[describe(carry.current) for carry in loop.carries],
+        sliced=[describe(part.element) for part in loop.slices],
+        stacked=[describe(stack.element) for stack in loop.stacks],
+        captures=[describe(value) for value in loop.body.captures() if value.content is None],
         operators=dict(Counter(node.op for node in loop.body.walk() if node.op != "Constant").most_common()),
     )
 
 
-def _describe(value: Value) -> str:
+def describe(value: Value) -> str:
     if value.type != TENSOR:
         return f"{value.name}: {value.type.removesuffix('_type')}"
     shape = "" if value.shape is None else f"[{','.join(map(str, value.shape))}]"
