@@ -27,6 +27,7 @@ from onnxloop.gates import Limits, failure_of
 from onnxloop.journal import DEVICES, MEMORY_BUDGET, Journal, Settings
 from onnxloop.options import bytes_of, require_keywords, require_known, split_names
 from onnxloop.passes import pipeline
+from onnxloop.passes.history import Historian
 from onnxloop.protos import fits_one_file
 from onnxloop.record import Device, Result, Status, Summary
 from onnxloop.rewriting import Build, Rewriter
@@ -42,7 +43,7 @@ SUMMARY_TIMING_SECONDS, GATED_TIMING_SECONDS = 0.15, 1.0
 
 
 def pass_summaries(portable: bool) -> dict[str, str]:
-    summaries = {rewrite.name: rewrite.summary for rewrite in pipeline.PASSES}
+    summaries = {rewrite.name: rewrite.summary for rewrite in pipeline.all_passes()}
     if portable:
         return summaries
     from onnxloop.kernels.compiler import REWRITE
@@ -89,8 +90,12 @@ class Job:
         self, model: ModelProto, portable: bool = False, check: bool = True, timed: bool = False, device: str = ""
     ) -> tuple[Result, Build]:
         settings = replace(self._settings, device=device or self._settings.device)
+        watched: list[tuple[Journal, Historian]] = []  # the check may ask for several builds
 
         def builder(model: ModelProto, settings: Settings, journal: Journal) -> Build:
+            if self._page:
+                watched.append((journal, historian := Historian()))
+                journal.watch, journal.watch_kernel = historian.watch, historian.watch_kernel
             if portable:
                 return Build(pipeline.optimize_model(model, settings, journal))
             return _compiled(model, settings, journal, self._options.get("target"))
@@ -113,6 +118,7 @@ class Job:
         result = Result(self._command, build.model, Summary.of(build.model), Summary.of(model), build.library)
         result.device, result.check, result.timing = Device(settings.device), attempt.check, timing
         result.left_out, result.rewrites = left_out, list(attempt.journal.entries)
+        result.histories = next((seen.histories() for journal, seen in watched if journal is attempt.journal), [])
         return result, build
 
     def deliver(self, result: Result, build: Build | None = None) -> Result:
@@ -124,6 +130,11 @@ class Job:
         result.status, result.error = failure_of(result)
         if result.status == Status.OK:
             self._write(result, build)
+        if self._page:
+            from onnxloop.report.page import render
+
+            write_texts({self._page.name: render(result)}, self._page.parent)
+            result.written.append(self._page)
         result.seconds = time.perf_counter() - self._started
         if result.status != Status.OK and (self._output or result.gates):
             error = RejectedError(result.error)

@@ -13,6 +13,7 @@ from onnxloop.provider.placement import Placement
 
 if TYPE_CHECKING:
     from onnxloop.passes.census import LoopFacts
+    from onnxloop.passes.history import LoopHistory
 
 
 class Status(StrEnum):
@@ -109,6 +110,7 @@ class Result:
     remaining_loops: "list[LoopFacts]" = field(default_factory=list)
     placement: list[Placement] = field(default_factory=list)
     remaining_placement: list[Placement] = field(default_factory=list)
+    histories: "list[LoopHistory]" = field(default_factory=list, repr=False)  # only with `html`
 
     @classmethod
     def failure(cls, command: str, source: Path, status: Status, error: str) -> "Result":

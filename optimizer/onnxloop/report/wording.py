@@ -1,0 +1,100 @@
+"""What the terminal and the page both say of a result."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+
+from rich.filesize import decimal
+
+from onnxloop.journal import Entry
+from onnxloop.passes.census import LoopFacts
+from onnxloop.record import Check, Result, Timing
+
+Line = tuple[str, str]  # a text and its style, which is the name of one in rich and of a class in the page
+Row = tuple[str, list[str]]
+
+MOST_FILES = 4
+
+
+def side_titles(result: Result) -> list[str]:
+    titles = ["original", "this"] if result.command == "run" else ["before", "after"]
+    return titles if result.before else titles[1:]
+
+
+def summary_rows(result: Result) -> Iterator[Row]:
+    sides = [side for side in (result.before, result.after) if side]
+    yield "nodes", [f"{side.nodes:,}" for side in sides]
+    yield "loops", [f"{side.loops:,}" for side in sides]
+    if any(side.branches for side in sides):
+        yield "ifs", [f"{side.branches:,}" for side in sides]
+    yield "constants", [decimal(side.constant_bytes) for side in sides]
+    if timing := result.timing:
+        yield "time", [f"{time:,.3f} ms" for time in (timing.before_ms, timing.after_ms) if time is not None]
+
+
+def verdict_lines(result: Result) -> Iterator[Line]:
+    if result.command == "run" and (device := result.device):
+        yield "Ran on " + ("CUDA." if device.name == "cuda" else f"the CPU. {device.reason}".strip()), ""
+    if result.timing:
+        yield _timing_line(result.timing), "bold"
+    for fault in result.left_out:
+        yield f"Left out {fault.rewrite}: {fault.reason}", "yellow"
+    if result.check:
+        yield _check_line(result.check)
+        yield from ((f"Note: {note}.", "yellow") for note in result.check.notes)
+    for gate in result.gates:
+        yield f"{'Met' if gate.passed else 'Missed'} --{gate.name}: {gate.detail}.", "green" if gate.passed else "red"
+
+
+def file_lines(result: Result) -> Iterator[Line]:
+    if result.written:
+        listed = result.written if len(result.written) <= MOST_FILES else result.written[: MOST_FILES - 1]
+        rest = f" and {len(result.written) - len(listed)} more files" if len(listed) < len(result.written) else ""
+        yield f"Wrote {', '.join(map(str, listed))}{rest}", ""
+    if result.command == "compile" and result.library_path:
+        yield f"Load the library with SessionOptions.register_custom_ops_library({str(result.library_path)!r}).", "dim"
+    elif result.command == "compile" and not result.library:
+        yield "Nothing was compiled, so there is no library; `onnxloop inspect` says why.", "yellow"
+
+
+def _timing_line(timing: Timing) -> str:
+    subject = "Timed" if timing.speedup is None else f"{timing.speedup:,.2f}x the speed"
+    threads = "1 thread" if timing.threads == 1 else f"{timing.threads} threads"
+    caveat = "" if timing.runtime_optimizations else "; ONNX Runtime's optimizations were off for the larger model"
+    return f"{subject} on {timing.inputs}, {threads}{caveat}."
+
+
+def _check_line(check: Check) -> Line:
+    if check.status == "passed":
+        return f"Checked: same results on {check.probes} {'set' if check.probes == 1 else 'sets'} of inputs.", "green"
+    if check.status == "differs":
+        return f"Differs {check.reason}", "red"
+    return f"Not checked: {check.reason}", "yellow"
+
+
+def loop_rows(loop: LoopFacts) -> list[Row]:
+    rows = [("steps", [loop.trip + (", may exit early" if loop.early_exit else "")])]
+    if loop.depth:
+        rows.append(("depth", [str(loop.depth)]))
+    lists = {"carries": loop.carries, "slices": loop.sliced, "stacks": loop.stacked, "captures": loop.captures}
+    return [*rows, *(row for row in lists.items() if row[1]), ("per step", [operators(loop.operators)])]
+
+
+def entry_rows(entries: Iterable[Entry]) -> list[Row]:
+    """A row for what each rewrite did, and then one for what each did not."""
+    groups: dict[tuple[bool, str], dict[str, None]] = {}
+    for entry in sorted(entries, key=lambda entry: not entry.done):
+        node = f"{entry.node}: " if entry.node and not entry.done else ""
+        groups.setdefault((entry.done, entry.rewrite), {})[f"{entry.rewrite}: {node}{entry.detail}"] = None
+    return [("done" if done else "not done", list(lines)) for (done, _), lines in groups.items()]
+
+
+def operators(counts: Mapping[str, int]) -> str:
+    return f"{sum(counts.values())} operators: {counted(counts)}"
+
+
+def counted(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {operator}" for operator, count in Counter(counts).most_common())
+
+
+def shortened(items: list[str], most: int = 12) -> list[str]:
+    return items[:most] + ([f"and {len(items) - most} more (see --json)"] if len(items) > most else [])
