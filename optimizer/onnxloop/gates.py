@@ -57,4 +57,6 @@ def _speed_gate(result: Result, least: float) -> Gate:
     speedup = result.timing.speedup if result.timing else None
     if speedup is None:
         return Gate("min-speedup", False, "the two models were not timed", least)
-    return Gate("min-speedup", speedup >= least, f"{speedup:,.2f}x the speed, of at least {least:g}x", least, speedup)
+    return Gate(
+        "min-speedup", speedup >= least, f"{speedup:,.2f}x the speed, where {least:g}x is required", least, speedup
+    )

@@ -14,7 +14,7 @@ FATES = {
     "merged": "merged or replaced",
     "removed": "removed",
     "fused": "in a kernel",
-    "kept": "runs at each step",
+    "kept": "left in the loop",
 }
 _MOVES = {
     "hoist": "ahead",
@@ -23,7 +23,7 @@ _MOVES = {
     "batch-outputs": "behind",
     "last-values": "behind",
 }
-_ROW, _HEIGHT, _LETTER, _MARGIN, _LONGEST_LABEL = 38, 20, 6.7, 4, 20
+_ROW, _HEIGHT, _LETTER, _MARGIN, _LONGEST_LABEL = 42, 20, 6.7, 4, 20
 _LEAST_SCALE = 0.6  # a drawing that would have to be smaller scrolls
 
 

@@ -30,8 +30,9 @@ def arrange(reads: Sequence[Sequence[int]], widths: Sequence[float]) -> list[Spo
                     upper.below.append(lower)
     spots += lanes.values()
     rows = [[spot for spot in spots if spot.row == row] for row in sorted({spot.row for spot in spots})]
+    order = _depth_first(spots)
     for row in rows:
-        _settle(row, {spot: 0.0 for spot in row})
+        _settle(row, order)
     for sweep in range(2 * _SWEEPS + 1):
         for row in rows[:: -1 if sweep % 2 else 1]:
             _settle(row, {spot: fmean(near.x for near in _pulling(spot, sweep) or [spot]) for spot in row})
@@ -52,6 +53,17 @@ def _rows(reads: Sequence[Sequence[int]]) -> list[int]:
         for source in reads[node]:
             latest[source] = min(latest.get(source, rows[node]), rows[node] - 1)
     return rows
+
+
+def _depth_first(spots: list[Spot]) -> dict[Spot, float]:
+    """A first order, from the results up, in which the parts of one expression lie together."""
+    order: dict[Spot, float] = {}
+    pending = [spot for spot in reversed(spots) if not spot.below]
+    while pending:
+        if (spot := pending.pop()) not in order:
+            order[spot] = len(order)
+            pending += reversed(spot.above)
+    return order
 
 
 def _pulling(spot: Spot, sweep: int) -> list[Spot]:

@@ -78,22 +78,29 @@ def _times(result: Result) -> Element | None:
     return tag("div.times", tag("strong", f"{timing.speedup:,.2f}x"), tag("div.bars", bars))
 
 
-def _obstacles(result: Result) -> Element | None:
+def _obstacles(result: Result) -> Content:
     if not result.histories and not result.rewrites:
         return None
     nodes: dict[tuple[str, str, str], list[str]] = {}
     for entry in _declined(result):
         nodes.setdefault((entry.loop, entry.rewrite, entry.detail), []).append(entry.node)
+    left = [history for history in result.histories if history.after is not None and not history.compiled]
+    remark = tag("p", _remark(left))
     if not nodes:
-        return tag(
-            "p.dim", "No rewrite was declined outside the kernels." if result.library else "No rewrite was declined."
-        )
+        return [remark, tag("p.dim", "No rewrite was declined outside kernels.")]
     rows = [
         tag("tr", tag("td.name", loop), tag("td.pass", rewrite), tag("td", reason), tag("td.name", _lines(named, 4)))
         for (loop, rewrite, reason), named in list(nodes.items())[:MOST_OBSTACLES]
     ]
     titles = tag("tr", (tag("th", title) for title in ("loop", "rewrite", "why not", "nodes")))
-    return tag("div.scroll", tag("table.obstacles", titles, rows), _rest(len(nodes) - len(rows)))
+    return [remark, tag("div.scroll", tag("table.obstacles", titles, rows)), _rest(len(nodes) - len(rows))]
+
+
+def _remark(left: list[LoopHistory]) -> str:
+    if not left:
+        return "No loop is left for ONNX Runtime to run step by step."
+    names = ", ".join(wording.shortened([history.name for history in left], 4))
+    return f"Only a kernel avoids the cost of calling each operator at each step, which is still paid in {names}."
 
 
 def _declined(result: Result) -> list[Entry]:
