@@ -1,3 +1,3 @@
-"""What we know of each operator: its shapes, whether it can fail, how it batches, and what each element is."""
+"""What we know of an operator: its shapes, whether it can fail, how it batches, its elements and its derivative."""
 
-from onnxloop.ops import elementwise, indexing, layout, products, reductions, sequences, sources  # noqa: F401
+from onnxloop.ops import elementwise, indexing, joins, layout, products, reductions, sequences, sources  # noqa: F401

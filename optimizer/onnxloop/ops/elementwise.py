@@ -14,7 +14,9 @@ import onnx
 from onnxloop.graph.ir import Node, Value
 from onnxloop.graph.scalar import BOOL, FLOAT64, Expr, apply, cast, select
 from onnxloop.graph.symbolic import Shape, broadcast
+from onnxloop.ops.slopes import FLAT, GELU_CUBIC, SELU_ALPHA, SELU_GAMMA, SLOPES
 from onnxloop.ops.table import OPERATORS, Operator, PartialShape, Reader, Tensors, UnknownError, read_as
+from onnxloop.ops.terms import Part, Term
 
 if TYPE_CHECKING:
     from onnxloop.ops.builder import Builder
@@ -52,6 +54,13 @@ class Elementwise(Operator):
     def formula(self, node: Node, tensors: Tensors) -> Sequence[Reader]:
         operands = [read_as(tensors, value, node.output.shape) if value else None for value in node.inputs]
         return [lambda at: self.element(node, *(operand and operand(at) for operand in operands))]
+
+    def passes_gradient(self, node: Node, position: int) -> bool:
+        return node.op not in FLAT
+
+    def derivative(self, node: Node, position: int, g: Term) -> Part:
+        operands = (g.of(value) if value else None for value in (node.output, *node.inputs))
+        return SLOPES[node.op](node, position, g, *operands).summed_to(node.inputs[position].shape)
 
 
 class Division(Elementwise):
@@ -113,7 +122,7 @@ def _elu(x: Expr, alpha: float) -> Expr:
 
 def _gelu(node: Node, x: Expr) -> Expr:
     if node.attrs.get("approximate") == "tanh":
-        return x * 0.5 * (apply("tanh", (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1)
+        return x * 0.5 * (apply("tanh", (x + x * x * x * GELU_CUBIC) * math.sqrt(2 / math.pi)) + 1)
     return x * 0.5 * (apply("erf", x * math.sqrt(0.5)) + 1)
 
 
@@ -153,7 +162,7 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "PRelu": lambda _, x, slope: select(x < 0, x * slope, x),
     "Reciprocal": lambda _, x: x.like(1) / x,
     "Relu": lambda _, x: select(x < 0, x.like(0), x),
-    "Selu": lambda n, x: _elu(x, n.attrs.get("alpha", 1.6732631921768188)) * n.attrs.get("gamma", 1.0507010221481323),
+    "Selu": lambda n, x: _elu(x, n.attrs.get("alpha", SELU_ALPHA)) * n.attrs.get("gamma", SELU_GAMMA),
     "Sign": lambda _, x: select(x > 0, x.like(1), select(x < 0, x.like(0) - 1, apply("abs", x))),
     "Softplus": lambda _, x: _softplus(x),
     "Softsign": lambda _, x: x / (apply("abs", x) + 1),

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from onnxloop.graph.ir import Node, Value
 from onnxloop.graph.scalar import INT64, Expr, as_dim, cast, index, select
-from onnxloop.graph.symbolic import Dim, Shape, at_most, within
+from onnxloop.graph.symbolic import Dim, Shape, at_most, product, within
 from onnxloop.ops.table import (
     OnFirstInput,
     Operator,
@@ -17,11 +17,13 @@ from onnxloop.ops.table import (
     UnknownError,
     axis_of,
     known_dims,
+    moved_back,
     register,
     replaced,
     require_equal,
     wrap_axis,
 )
+from onnxloop.ops.terms import Part, Placed, Term
 
 if TYPE_CHECKING:
     from onnxloop.ops.builder import Builder
@@ -79,6 +81,15 @@ class Gather(OnFirstInput):
             _check_range(tensors, indices.shape, positions, data.shape[axis])
         return [lambda at: read((*at[:axis], _wrapped(positions(at[axis:end]), data.shape[axis]), *at[end:]))]
 
+    def derivative(self, node: Node, position: int, g: Term) -> Part:
+        (data, indices), axis = node.inputs, axis_of(node, 0)
+        count = product(indices.shape)
+        rows = g.reshape(replaced(data.shape, axis, count))
+        if indices.ints is not None and count == 1:
+            (row,) = indices.ints
+            return Placed(rows, axis, row if row >= 0 else row + data.shape[axis])
+        return rows.scattered_rows(g.of(indices).reshape((count,)).value, axis, data.shape)
+
 
 def _element_positions(node: Node, tensors: Tensors) -> Any:
     """Where each index of GatherElements or ScatterElements points."""
@@ -109,6 +120,9 @@ class GatherElements(Operator):
     def formula(self, node: Node, tensors: Tensors) -> Sequence[Reader]:
         source, read = _element_positions(node, tensors), tensors.read(node.inputs[0])
         return [lambda at: read(source(at))]
+
+    def derivative(self, node: Node, position: int, g: Term) -> Part:
+        return g.scattered(node.inputs[1], axis_of(node, 0), node.inputs[0].shape)
 
 
 def _tuple_length(node: Node) -> int:
@@ -145,6 +159,9 @@ class GatherND(Operator):
         source, read = _tuple_positions(node, tensors, node.attrs.get("batch_dims", 0)), tensors.read(node.inputs[0])
         return [lambda at: read(source(at))]
 
+    def derivative(self, node: Node, position: int, g: Term) -> Part:
+        return moved_back(node, g, node.inputs[1])
+
 
 @register("ScatterND", "ScatterElements")
 class Scatter(Operator):
@@ -164,6 +181,16 @@ class Scatter(Operator):
             require_equal(tensors, size, wanted, "the updates do not fit the indices")
         combine = node.attrs.get("reduction", "none").replace("none", "")
         return [tensors.scatter(data, expected, self.targets(node, tensors), tensors.read(updates), combine)]
+
+    def derivative(self, node: Node, position: int, g: Term) -> Part:
+        (_, indices, updates), reduction = node.inputs, node.attrs.get("reduction", "none")
+        if reduction not in ("none", "add"):
+            raise UnknownError(f"it combines updates with '{reduction}'")
+        if position and node.op == "ScatterND":
+            return g.op("GatherND", indices)
+        if position:
+            return g.op("GatherElements", indices, axis=axis_of(node, 0))
+        return g if reduction == "add" else g.op(node.op, indices, g.zeros(updates.shape), **node.attrs)
 
 
 @register("OneHot")
@@ -189,6 +216,9 @@ class OneHot(Operator):
 
         return [element]
 
+    def passes_gradient(self, node: Node, position: int) -> bool:
+        return position == 2
+
 
 @register("Trilu")
 class Trilu(Operator):
@@ -199,3 +229,6 @@ class Trilu(Operator):
         read, (offset,) = tensors.read(node.inputs[0]), known_dims(node.inputs[1]) if node.input(1) else [0]
         side = 1 if node.attrs.get("upper", 1) else -1
         return [lambda at: select(index((at[-1] - at[-2] - offset) * side) >= 0, read(at), 0)]
+
+    def derivative(self, node: Node, position: int, g: Term) -> Part:
+        return g.op("Trilu", *node.inputs[1:], **node.attrs)

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from onnxloop.graph.ir import Node, Value, constant
-from onnxloop.graph.scalar import constant as number
 from onnxloop.graph.scalar import index
 from onnxloop.graph.symbolic import (
     LARGEST_SIZE,
@@ -16,14 +15,13 @@ from onnxloop.graph.symbolic import (
     Shape,
     Symbol,
     at_most,
-    broadcast,
     ceildiv,
     exact_quotient,
     floordiv,
     maximum,
     minimum,
-    modulo,
     product,
+    symbols,
 )
 from onnxloop.ops.elementwise import broadcast_shapes
 from onnxloop.ops.table import (
@@ -37,6 +35,7 @@ from onnxloop.ops.table import (
     known_dims,
     known_ints,
     listed,
+    moved_back,
     read_as,
     register,
     replaced,
@@ -44,6 +43,7 @@ from onnxloop.ops.table import (
     succeeds,
     wrap_axis,
 )
+from onnxloop.ops.terms import Part, Placed, Term
 
 if TYPE_CHECKING:
     from onnxloop.ops.builder import Builder
@@ -115,6 +115,9 @@ class Reshaping(Operator):
         source, shape, read = node.inputs[0].shape, node.output.shape, tensors.read(node.inputs[0])
         require_equal(tensors, product(source), product(shape), f"{node.op} changes the number of elements")
         return [lambda at: read(reshaped_position(at, shape, source))]
+
+    def derivative(self, node: Node, position: int, g: Term) -> Part:
+        return g.reshape(node.inputs[0].shape)
 
 
 @register("Identity")
@@ -201,6 +204,9 @@ class Transpose(OnFirstInput):
         order, read = permutation(node), tensors.read(node.inputs[0])
         return [lambda at: read(tuple(at[order.index(axis)] for axis in range(len(order))))]
 
+    def derivative(self, node: Node, position: int, g: Term) -> Part:
+        return g.transpose([permutation(node).index(axis) for axis in range(node.output.rank)])
+
 
 @register("Expand")
 class Expand(OnFirstInput):
@@ -222,24 +228,8 @@ class Expand(OnFirstInput):
     def formula(self, node: Node, tensors: Tensors) -> Sequence[Reader]:
         return [read_as(tensors, node.inputs[0], node.output.shape)]
 
-
-@register("Tile")
-class Tile(OnFirstInput):
-    moves_data_only = True
-
-    def axes(self, node: Node) -> list[int]:
-        return [axis for axis, count in enumerate(known_dims(node.inputs[1])) if count != 1]
-
-    def shapes(self, node: Node) -> Sequence[PartialShape]:
-        pairs = zip(node.inputs[0].shape, known_dims(node.inputs[1]), strict=False)
-        return [[size * count if at_most(0, count) else None for size, count in pairs]]
-
-    def batch(self, node: Node, build: Builder, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
-        return build.like(node, [inputs[0], build.concat([constant([1]), inputs[1]], 0)])
-
-    def formula(self, node: Node, tensors: Tensors) -> Sequence[Reader]:
-        source, read = node.inputs[0].shape, tensors.read(node.inputs[0])
-        return [lambda at: read(tuple(modulo(i, size) for i, size in zip(at, source, strict=True)))]
+    def derivative(self, node: Node, position: int, g: Term) -> Part:
+        return g.summed_to(node.inputs[0].shape)
 
 
 class Window(NamedTuple):
@@ -306,6 +296,22 @@ class Slice(OnFirstInput):
             lambda at: read(tuple(taken[a].start + taken[a].step * i if a in taken else i for a, i in enumerate(at)))
         ]
 
+    def derivative(self, node: Node, position: int, g: Term) -> Part:
+        if not succeeds(windows, node):
+            return moved_back(node, g, *node.inputs[1:])
+        shape = node.inputs[0].shape
+        cut = {axis: window for axis, window in windows(node).items() if window != (0, 1, shape[axis])}
+        for axis, (start, step, size) in cut.items():
+            moves = any(symbol.origin[1] is None for symbol in symbols(start))  # scatters are cheap to collect in loops
+            if len(cut) == 1 and step == 1 and not moves:
+                return Placed(g, axis, start)
+            if (step, size) == (-1, shape[axis]):
+                g = g.of(g.build.flip(g.value, axis))
+            else:
+                positions = g.of(g.build.range(start, step, size)).reshape((g.value.shape[axis],))
+                g = g.scattered_rows(positions.value, axis, replaced(g.value.shape, axis, shape[axis]))
+        return g
+
 
 @register("Split")
 class Split(OnFirstInput):
@@ -334,83 +340,7 @@ class Split(OnFirstInput):
 
         return [part(sum(sizes[:position])) for position in range(len(sizes))]
 
-
-@register("Concat")
-class Concat(OnFirstInput):
-    moves_data_only = True
-
-    def axes(self, node: Node) -> list[int]:
-        return [axis_of(node, 0)]
-
-    def mixes(self, node: Node, position: int, axis: int) -> bool:
-        return axis == axis_of(node, 0)
-
-    def shapes(self, node: Node) -> Sequence[PartialShape]:
-        axis, shapes = axis_of(node, 0), [value.shape for value in node.inputs]
-        if any(len(shape) != len(shapes[0]) for shape in shapes):
-            raise UnknownError("the ranks differ")
-        columns = list(zip(*shapes, strict=True))
-        agreed = [1 if 1 in column else broadcast(*column) for column in columns]
-        return [replaced(agreed, axis, sum(columns[axis]))]
-
-    def batches(self, node: Node, batched: Sequence[bool]) -> bool:
-        return True
-
-    def batch(self, node: Node, build: Builder, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
-        return super().batch(node, build, build.all_batched(inputs, batched), batched)
-
-    def formula(self, node: Node, tensors: Tensors) -> Sequence[Reader]:
-        axis, shape = axis_of(node, 0), node.output.shape
-        for value in node.inputs:
-            counts = minimum(value.shape[axis], 1)  # an input with nothing to add may have any shape
-            for size, agreed in zip(replaced(value.shape, axis), replaced(shape, axis), strict=True):
-                require_equal(tensors, size * counts, agreed * counts, "the inputs of a Concat differ in shape")
-        return [tensors.join(node.output.dtype, shape, axis, [(v.shape[axis], tensors.read(v)) for v in node.inputs])]
-
-
-@register("Pad")
-class Pad(OnFirstInput):
-    moves_data_only = True
-
-    def margins(self, node: Node) -> dict[int, tuple[int, int]]:
-        pads, rank = known_ints(node.inputs[1]), node.inputs[0].rank
-        axes = [wrap_axis(axis, rank) for axis in known_ints(node.inputs[3])] if node.input(3) else range(rank)
-        return {
-            axis: pair
-            for axis, pair in zip(axes, zip(pads, pads[len(axes) :], strict=False), strict=False)
-            if any(pair)
-        }
-
-    def axes(self, node: Node) -> list[int]:
-        return list(self.margins(node))
-
-    def can_fail(self, node: Node) -> bool:
-        return True
-
-    def batches(self, node: Node, batched: Sequence[bool]) -> bool:
-        return super().batches(node, batched) and node.attrs.get("mode") != "wrap"  # which fails on no rows
-
-    def shapes(self, node: Node) -> Sequence[PartialShape]:
-        margins = self.margins(node)
-        return [[maximum(size + sum(margins.get(axis, ())), 0) for axis, size in enumerate(node.inputs[0].shape)]]
-
-    def batch(self, node: Node, build: Builder, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
-        pairs = [self.margins(node).get(axis, (0, 0)) for axis in range(-1, node.inputs[0].rank)]
-        return build.like(node, [inputs[0], constant([pair[side] for side in (0, 1) for pair in pairs]), *inputs[2:3]])
-
-    def formula(self, node: Node, tensors: Tensors) -> Sequence[Reader]:
-        source, margins = node.inputs[0], self.margins(node)
-        if node.attrs.get("mode", "constant") != "constant" or any(min(pair) < 0 for pair in margins.values()):
-            raise UnknownError("kernels only pad outwards, with a constant")
-        filler = node.input(2)
-        fill = tensors.read(filler)((0,) * filler.rank) if filler else number(0, source.dtype)
-        return [padded(tensors, source, margins, lambda _: fill)]
-
-
-def padded(tensors: Tensors, source: Value, margins: dict[int, tuple[int, int]], fill: Reader) -> Reader:
-    read, shape = tensors.read(source), source.shape
-    for axis, (before, after) in margins.items():
-        parts = [(before, fill), (shape[axis], read), (after, fill)]
-        shape = replaced(shape, axis, before + shape[axis] + after)
-        read = tensors.join(source.dtype, shape, axis, parts)
-    return read
+    def derivatives(self, node: Node, position: int, gradients: Sequence[Term | None]) -> list[Part]:
+        axis = axis_of(node, 0)
+        sizes = [value.shape[axis] for value in node.outputs] if all(node.outputs) else self.sizes(node)
+        return [Placed(g, axis, sum(sizes[:number])) for number, g in enumerate(gradients) if g]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import string
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -12,7 +13,7 @@ from onnxloop.graph.scalar import Expr, reduce
 from onnxloop.graph.scalar import constant as number
 from onnxloop.graph.symbolic import Dim, Shape, at_most, broadcast, ceildiv, floordiv, maximum, product
 from onnxloop.ops.elementwise import broadcast_shapes
-from onnxloop.ops.layout import padded
+from onnxloop.ops.joins import padded
 from onnxloop.ops.table import (
     Operator,
     PartialShape,
@@ -21,10 +22,12 @@ from onnxloop.ops.table import (
     UnknownError,
     read_as,
     register,
+    replaced,
     require_equal,
     stretched,
     succeeds,
 )
+from onnxloop.ops.terms import Part, Term
 
 if TYPE_CHECKING:
     from onnxloop.ops.builder import Builder
@@ -82,6 +85,27 @@ class MatMul(Product):
     def work(self, node: Node) -> Dim:
         return node.inputs[0].shape[-1]
 
+    def derivative(self, node: Node, position: int, g: Term) -> Part:
+        a, b = map(g.of, node.inputs)
+        if b.value.rank == 1:
+            b, g = b.unsqueeze([1]), g.unsqueeze([g.value.rank])
+        if a.value.rank == 1:
+            a, g = a.unsqueeze([0]), g.unsqueeze([g.value.rank - 1])
+        if not position:
+            return _times(g, _turned(b)).summed_to(a.value.shape)
+        if b.value.rank == 2:  # one product, however many leading axes there are
+            rows = product(a.value.shape[:-1])
+            return a.reshape((rows, a.value.shape[-1])).op("Gemm", g.reshape((rows, g.value.shape[-1])), transA=1)
+        return _times(_turned(a), g).summed_to(b.value.shape)
+
+
+def _turned(x: Term) -> Term:
+    return x.of(x.build.move_axis(x.value, x.value.rank - 1, x.value.rank - 2))
+
+
+def _times(a: Term, b: Term) -> Term:
+    return a * b if a.value.shape[-1] == 1 and max(a.value.rank, b.value.rank) > 2 else a.op("MatMul", b)
+
 
 def _simpler(a: Dim, b: Dim) -> Dim:
     return b if isinstance(b, int) else a
@@ -127,6 +151,15 @@ class Gemm(Product):
 
     def work(self, node: Node) -> Dim:
         return self._sizes(node, 0)[1]
+
+    def derivative(self, node: Node, position: int, g: Term) -> Part:
+        if position == 2:
+            return (g * node.attrs.get("beta", 1)).summed_to(node.inputs[2].shape)
+        g, (a, b) = g * node.attrs.get("alpha", 1), map(g.of, node.inputs[:2])
+        a_turned, b_turned = (int(bool(node.attrs.get(name))) for name in ("transA", "transB"))
+        if position:
+            return g.op("Gemm", a, transA=1, transB=a_turned) if b_turned else a.op("Gemm", g, transA=1 - a_turned)
+        return b.op("Gemm", g, transA=b_turned, transB=1) if a_turned else g.op("Gemm", b, transB=1 - b_turned)
 
 
 def _scaled(x: Expr, factor: float) -> Expr:
@@ -194,6 +227,18 @@ class Einsum(Product):
 
     def work(self, node: Node) -> Dim:
         return product(size for label, size in self._sizes(node).items() if label not in self.labels(node)[1])
+
+    def derivative(self, node: Node, position: int, g: Term) -> Part:
+        terms, result = self.labels(node)
+        own, others = terms[position], [result, *replaced(terms, position)]
+        if len(set(own)) < len(own):
+            raise UnknownError("it takes a diagonal")
+        kept = "".join(label for label in own if any(label in term for term in others))
+        unused = (letter for letter in string.ascii_letters if letter not in node.attrs["equation"])
+        equation = f"{','.join(others)}->{kept}".translate(dict(zip(b"0123456789", unused, strict=False)))
+        g = g.op("Einsum", *replaced(node.inputs, position), equation=equation)
+        g = g.unsqueeze([axis for axis, label in enumerate(own) if label not in kept])
+        return g.expand(tuple(self._sizes(node)[label] for label in own)).summed_to(node.inputs[position].shape)
 
 
 @register("Conv")
@@ -277,3 +322,55 @@ class Conv(Operator):
 
     def work(self, node: Node) -> Dim:
         return product(node.inputs[1].shape[1:])
+
+    def derivative(self, node: Node, position: int, g: Term) -> Part:
+        if position == 2:
+            return g.sum([0, *range(2, node.output.rank)], keepdims=0)
+        return self._of_weights(node, g) if position else self._of_image(node, g)
+
+    def _of_image(self, node: Node, g: Term) -> Term:
+        """The gradient of the padded image, cut to the image."""
+        (x, weights), groups = node.inputs[:2], node.attrs.get("group", 1)
+        taps, strides, dilations, befores, _ = map(list, zip(*self._geometry(node), strict=True))
+        reaches = [(count - 1) * dilation for count, dilation in zip(taps, dilations, strict=True)]
+        if set(strides) == {1}:  # runtimes and kernels are better at Conv
+            kernel = _swap_in_groups(g.of(weights), groups)
+            for axis in range(2, x.rank):
+                kernel = g.of(g.build.flip(kernel.value, axis))
+            image = g.op("Conv", kernel, group=groups, dilations=dilations, pads=reaches * 2).value
+        else:  # the last stride may have left some of the image unread
+            spread = g.op("ConvTranspose", weights, group=groups, dilations=dilations, strides=strides)
+            image = spread.op("Pad", constant([0] * (x.rank + 2) + [stride - 1 for stride in strides])).value
+        for axis, before in enumerate(befores, 2):
+            image = g.build.slice(image, axis, before, before + x.shape[axis])
+        return g.of(image)
+
+    def _of_weights(self, node: Node, g: Term) -> Term:
+        (x, weights), groups, build = node.inputs[:2], node.attrs.get("group", 1), g.build
+        taps, strides, dilations, befores, afters = map(list, zip(*self._geometry(node), strict=True))
+        spatial = range(2, x.rank)
+        if weights.shape[:2] == (groups, 1) and math.prod(taps) <= _MOST_TAPS:  # a filter for each channel
+            image, sums = build.op("Pad", x, constant([0, 0, *befores, 0, 0, *afters])), []
+            for offsets in itertools.product(*map(range, taps)):
+                seen = image
+                for axis, offset, stride, dilation in zip(spatial, offsets, strides, dilations, strict=True):
+                    start = offset * dilation
+                    seen = build.slice(seen, axis, start, start + node.output.shape[axis] * stride, stride)
+                sums.append((g * seen).sum([0, *spatial], keepdims=0).unsqueeze([1]).value)
+            return g.of(build.concat(sums, 1))
+        swap = [1, 0, *spatial]  # the gradient is the filter, and the batch is summed over as channels are
+        image = _swap_in_groups(g.of(x).transpose(swap), groups).transpose(swap)
+        image = image.reshape((weights.shape[1], groups * x.shape[0], *x.shape[2:]))
+        attrs = {"group": groups, "dilations": strides, "strides": dilations, "pads": befores + afters}
+        result = image.op("Conv", g.transpose(swap), **attrs).transpose(swap).value
+        for axis, count in zip(spatial, taps, strict=True):
+            result = build.slice(result, axis, 0, count)
+        return g.of(result)
+
+
+def _swap_in_groups(x: Term, groups: int) -> Term:
+    """[groups * a, b, ...] as [groups * b, a, ...]."""
+    rows, columns, *rest = x.value.shape
+    each = floordiv(rows, groups)
+    swapped = x.reshape((groups, each, columns, *rest)).transpose([0, 2, 1, *range(3, x.value.rank + 1)])
+    return swapped.reshape((groups * columns, each, *rest))

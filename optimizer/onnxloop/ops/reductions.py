@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -27,6 +28,7 @@ from onnxloop.ops.table import (
     replaced,
     wrap_axis,
 )
+from onnxloop.ops.terms import Part, Term
 
 if TYPE_CHECKING:
     from onnxloop.ops.builder import Builder
@@ -77,9 +79,39 @@ def _squares(rows: Rows) -> Reader:
     return rows.fold("sum", lambda at: rows.read(at) * rows.read(at))
 
 
+def _length(x: Term, axes: Sequence[int]) -> Term:
+    return x.count(product(x.value.shape[axis] for axis in axes))
+
+
+def _to_the_best(op: str, g: Term, _: Term, x: Term, axes: Sequence[int]) -> Term:
+    """All goes to the first best element. It is found by position, since a recomputed `x` may round differently."""
+    build = g.build
+    for number, axis in enumerate(axes):
+        rows = build.reduce(f"Reduce{op}", x.value, axes[number + 1 :], 1) if axes[number + 1 :] else x.value
+        size = rows.shape[axis]
+        if not at_most(1, size):  # ArgMax of nothing fails
+            worst = x.of(-math.inf if op == "Max" else math.inf).expand(replaced(rows.shape, axis, 1))
+            rows = build.concat([rows, worst.value], axis)
+        positions = build.padded(build.range(0, 1, size), rows.rank - axis)
+        g = g.where(g.of(rows).op(f"Arg{op}", axis=axis).op("Equal", positions))
+    return g
+
+
+def _of_product(g: Term, _: Term, x: Term, axes: Sequence[int]) -> Term:
+    """The product of the other elements, also where some are zero."""
+    is_zero = x.op("Equal", 0)
+    zeros, nonzero = is_zero.cast(x.value.dtype), x.of(1).where(is_zero, x)
+    others = x.of(g.build.reduce("ReduceProd", nonzero.value, axes, 1)) / nonzero
+    return (g * others).unless(zeros.sum(axes) > zeros)
+
+
+# From the gradient and the result, both with the reduced axes kept, the input, and those axes.
+Slope = Callable[[Term, Term, Term, Sequence[int]], Term]
+
+
 class Reduction(OnFirstInput):
-    def __init__(self, result: Callable[[Rows], Reader], floats_only: bool = False):
-        self.result, self.floats_only = result, floats_only
+    def __init__(self, result: Callable[[Rows], Reader], slope: Slope, floats_only: bool = False):
+        self.result, self.slope, self.floats_only = result, slope, floats_only
 
     def axes(self, node: Node) -> list[int]:
         if node.inputs[0].shape is None:
@@ -116,18 +148,27 @@ class Reduction(OnFirstInput):
     def work(self, node: Node) -> Dim:
         return product(node.inputs[0].shape[axis] for axis in self.axes(node))
 
+    def derivative(self, node: Node, position: int, g: Term) -> Part:
+        x, axes = node.inputs[0], self.axes(node)
+        dropped = [] if node.attrs.get("keepdims", 1) else axes
+        return self.slope(g.unsqueeze(dropped), g.of(node.output).unsqueeze(dropped), g.of(x), axes).expand(x.shape)
+
 
 OPERATORS.update(
-    ReduceL1=Reduction(lambda rows: rows.fold("sum", _then("abs", rows.read))),
-    ReduceL2=Reduction(lambda rows: _then("sqrt", _squares(rows)), floats_only=True),
-    ReduceLogSum=Reduction(lambda rows: _then("log", rows.fold("sum", rows.read)), floats_only=True),
-    ReduceLogSumExp=Reduction(Rows.log_sum_exp, floats_only=True),
-    ReduceMax=Reduction(lambda rows: rows.fold("max", rows.read)),
-    ReduceMean=Reduction(lambda rows: rows.mean(rows.read)),
-    ReduceMin=Reduction(lambda rows: rows.fold("min", rows.read)),
-    ReduceProd=Reduction(lambda rows: rows.fold("prod", rows.read)),
-    ReduceSum=Reduction(lambda rows: rows.fold("sum", rows.read)),
-    ReduceSumSquare=Reduction(_squares),
+    ReduceL1=Reduction(lambda rows: rows.fold("sum", _then("abs", rows.read)), lambda g, y, x, _: g * x.op("Sign")),
+    ReduceL2=Reduction(
+        lambda rows: _then("sqrt", _squares(rows)), lambda g, y, x, _: (g / y).where(y > 0) * x, floats_only=True
+    ),
+    ReduceLogSum=Reduction(
+        lambda rows: _then("log", rows.fold("sum", rows.read)), lambda g, y, x, axes: g / x.sum(axes), floats_only=True
+    ),
+    ReduceLogSumExp=Reduction(Rows.log_sum_exp, lambda g, y, x, _: g * (x - y).op("Exp"), floats_only=True),
+    ReduceMax=Reduction(lambda rows: rows.fold("max", rows.read), partial(_to_the_best, "Max")),
+    ReduceMean=Reduction(lambda rows: rows.mean(rows.read), lambda g, y, x, axes: g / _length(x, axes)),
+    ReduceMin=Reduction(lambda rows: rows.fold("min", rows.read), partial(_to_the_best, "Min")),
+    ReduceProd=Reduction(lambda rows: rows.fold("prod", rows.read), _of_product),
+    ReduceSum=Reduction(lambda rows: rows.fold("sum", rows.read), lambda g, *_: g),
+    ReduceSumSquare=Reduction(_squares, lambda g, y, x, _: g * 2 * x),
 )
 
 
@@ -185,6 +226,10 @@ class Softmax(AlongRows):
         logarithm = rows.each(_then("log", total))
         return [lambda at: rows.read(at) - largest(at) - logarithm(at)]
 
+    def derivative(self, node: Node, position: int, g: Term) -> Part:
+        y, axes = g.of(node.output), self.axes(node)
+        return y * (g - (g * y).sum(axes)) if node.op == "Softmax" else g - y.op("Exp") * g.sum(axes)
+
 
 @register("LayerNormalization", "RMSNormalization")
 class Normalization(AlongRows):
@@ -207,6 +252,22 @@ class Normalization(AlongRows):
         scale, *bias = (read_as(tensors, value, rows.shape) for value in node.inputs[1:] if value)
         return [lambda at: sum((term(at) for term in bias), centred(at) * inverse(at) * cast(scale(at), rows.dtype))]
 
+    def derivative(self, node: Node, position: int, g: Term) -> Part:
+        x, axes, centres = g.of(node.inputs[0]), self.axes(node), node.op == "LayerNormalization"
+        if position == 2:
+            return g.summed_to(node.inputs[2].shape)
+
+        def mean(term: Term) -> Term:
+            return term.of(g.build.reduce("ReduceMean", term.value, axes, 1))
+
+        x = x - mean(x) if centres else x
+        inverse = (mean(x * x) + node.attrs.get("epsilon", 1e-5)).op("Sqrt").op("Reciprocal")
+        normal = x * inverse
+        if position == 1:
+            return (g * normal.cast(g.value.dtype)).summed_to(node.inputs[1].shape)
+        g = (g * node.inputs[1]).cast(x.value.dtype)
+        return ((g - mean(g) if centres else g) - normal * mean(g * normal)) * inverse
+
 
 @register("CumSum")
 class CumSum(AlongRows):
@@ -227,6 +288,9 @@ class CumSum(AlongRows):
             return select(index((at[axis] - k) * side) >= gap, read(replaced(at, axis, k)), 0)
 
         return [lambda at: reduce("sum", length, lambda k: term(at, k))]
+
+    def derivative(self, node: Node, position: int, g: Term) -> Part:
+        return g.op("CumSum", node.inputs[1], **node.attrs | {"reverse": 1 - node.attrs.get("reverse", 0)})
 
 
 @register("TopK")
@@ -254,6 +318,11 @@ class TopK(OnFirstInput):
             found.append(self._next_best(rows, axis, list(found), bool(node.attrs.get("largest", 1))))
         positions = tensors.join(INT64, node.output.shape, axis, [(1, position) for position in found])
         return [lambda at: rows.read(replaced(at, axis, as_dim(positions(at)))), positions]
+
+    def derivative(self, node: Node, position: int, g: Term) -> Part:
+        if not node.outputs[1]:
+            raise UnknownError("its indices are not an output")
+        return g.scattered(node.outputs[1], axis_of(node, -1), node.inputs[0].shape)
 
     def _next_best(self, rows: Rows, axis: int, taken: list[Reader], largest: bool) -> Reader:
         limits = (

@@ -26,6 +26,9 @@ class Measure(Operator):
     def can_fail(self, node: Node) -> bool:
         return False
 
+    def passes_gradient(self, node: Node, position: int) -> bool:
+        return False
+
 
 @register("Shape")
 class ShapeOf(Measure):

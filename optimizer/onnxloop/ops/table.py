@@ -11,7 +11,8 @@ import onnx
 from onnxloop.graph.ir import Node, Value
 from onnxloop.graph.loop import Loop
 from onnxloop.graph.scalar import Expr, index
-from onnxloop.graph.symbolic import Dim, Shape, minimum
+from onnxloop.graph.symbolic import Dim, Shape, minimum, product
+from onnxloop.ops.terms import Part, Term
 
 if TYPE_CHECKING:
     from onnxloop.ops.builder import Builder
@@ -80,6 +81,20 @@ class Operator:
     def work(self, node: Node) -> Dim:
         """Operations per element of the first output."""
         return 0 if self.moves_data_only else 1
+
+    def passes_gradient(self, node: Node, position: int) -> bool:
+        """False if small changes of that input leave the outputs as they are."""
+        return True
+
+    def derivative(self, node: Node, position: int, g: Term) -> Part:
+        """The gradient of that input, given that of the first output. Called when all ranks are known."""
+        raise UnknownError
+
+    def derivatives(self, node: Node, position: int, gradients: Sequence[Term | None]) -> list[Part]:
+        """What the gradients of all outputs add to that input's. None stands for zeros."""
+        if gradients[0] is None or any(gradients[1:]):
+            raise UnknownError("only its first output has one")
+        return [self.derivative(node, position, gradients[0])]
 
 
 class OnFirstInput(Operator):
@@ -174,6 +189,14 @@ def axis_of(node: Node, default: int) -> int:
 
 def replaced(items: Sequence[Any], axis: int, *new: Any) -> tuple[Any, ...]:
     return (*items[:axis], *new, *items[axis + 1 :])
+
+
+def moved_back(node: Node, g: Term, *parameters: Value) -> Term:
+    """The derivative of any operator that only picks elements of its first input: it picks their positions too."""
+    size, count = product(node.inputs[0].shape), product(node.output.shape)
+    positions = g.of(g.build.range(0, 1, size)).reshape(node.inputs[0].shape)
+    picked = g.of(g.build.like(node, [positions.value, *parameters])[0]).reshape((count,))
+    return g.reshape((count,)).scattered(picked.value, 0, (size,))
 
 
 def require_equal(tensors: Tensors, a: Dim, b: Dim, message: str) -> None:

@@ -33,17 +33,21 @@ def expand_cell(node: Node, build: Builder, context: Context) -> None:
     if not (refusal := cudnn_refusal(node.op, node.attrs, len(node.inputs) > _PEEPHOLES)):
         return
     try:
-        activations = _activations(node)
+        replace_by_loops(node, build)
     except UnknownError as reason:
         context.declined(node, f"{refusal}, so it runs on the CPU: {reason}")
         return
-    sides = [_Direction(node, side, build).results(chosen) for side, chosen in enumerate(activations)]
+    context.done(node, f"made a loop of {node}, since {refusal}")
+
+
+def replace_by_loops(node: Node, build: Builder) -> None:
+    """One loop for each direction of an LSTM, GRU or RNN. Raises UnknownError, before any change, where none fits."""
+    sides = [_Direction(node, side, build).results(chosen) for side, chosen in enumerate(_activations(node))]
     axes = [1, 0, 0]  # of the direction, in Y, Y_h and Y_c
     for value, axis, parts in zip(node.outputs, axes, zip(*sides, strict=True), strict=False):
         if value:
             value.replace_with(build.concat([build.unsqueeze(part, [axis]) for part in parts], axis))
     node.remove()
-    context.done(node, f"made a loop of {node}, since {refusal}")
 
 
 def _activations(node: Node) -> list[list[Activation]]:
