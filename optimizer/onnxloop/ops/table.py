@@ -82,6 +82,10 @@ class Operator:
         """Operations per element of the first output."""
         return 0 if self.moves_data_only else 1
 
+    @property
+    def differentiable(self) -> bool:
+        return type(self).derivative is not Operator.derivative or type(self).derivatives is not Operator.derivatives
+
     def passes_gradient(self, node: Node, position: int) -> bool:
         """False if small changes of that input leave the outputs as they are."""
         return True

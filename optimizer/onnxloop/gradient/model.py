@@ -1,0 +1,159 @@
+"""A model with its backward pass: the interface, and the rewrites before and after the backward sweep."""
+
+from collections.abc import Callable, Collection, Sequence
+
+import onnx
+import onnx.inliner
+
+from onnxloop.errors import OnnxloopError
+from onnxloop.gradient.checkpoints import run_in_blocks
+from onnxloop.gradient.paths import between, may_be_real
+from onnxloop.gradient.reverse import OLDEST_OPSET, backpropagate
+from onnxloop.graph.ir import TENSOR, Constant, Graph, Node, Value
+from onnxloop.graph.load import Model, standard_opset
+from onnxloop.graph.save import type_of
+from onnxloop.journal import Journal, Settings
+from onnxloop.ops.builder import Builder
+from onnxloop.ops.infer import declare_inputs, infer_graph
+from onnxloop.ops.table import UnknownError
+from onnxloop.passes.cuda_cells import replace_by_loops
+from onnxloop.passes.pipeline import PASSES, Stage, run_passes
+from onnxloop.passes.prepare import finish, prepare, raise_opset
+from onnxloop.passes.rewriting import Context, sweep
+
+SUFFIX = ".grad"
+_CLEAN = {entry.name for entry in PASSES if entry.stage == Stage.CLEAN}
+# A branch that was not taken may hold a NaN, which the gradient of a Where would spread.
+_BEFORE = {entry.name for entry in PASSES if entry.stage <= Stage.STRUCTURE} - {"speculate"}
+_AFTER = _CLEAN | {"hoist", "slices"}
+
+
+def differentiate(
+    model: onnx.ModelProto, wrt: Sequence[str], checkpoint: bool = False, feed_weights: bool = False
+) -> onnx.ModelProto:
+    """The model with an input `<output>.grad` for each float output, and an output `<name>.grad` for each of `wrt`.
+
+    With `feed_weights`, the weights in `wrt` become optional inputs whose defaults are their present values.
+    """
+    if not wrt:
+        raise OnnxloopError("name at least one input or weight to differentiate with respect to")
+    loaded = _load(model)
+    graph, given = loaded.graph, list(loaded.graph.inputs)
+    found = {name: _find(graph, name) for name in wrt}
+    # As inputs, weights are neither folded away nor merged with equal ones.
+    weights = {_as_input(value): value for value in found.values() if isinstance(value, Constant)}
+    variables = [next((twin for twin in weights if weights[twin] is value), value) for value in found.values()]
+    _set_inputs(graph, [*given, *weights])
+    _run(graph, _BEFORE)
+    _rewrite_path(graph, variables, _open_cell)
+    if checkpoint:
+        _rewrite_path(graph, variables, run_in_blocks)
+
+    floats = [(value, info) for value, info in zip(graph.outputs, loaded.outputs, strict=True) if _is_float(value)]
+    if not floats:
+        raise OnnxloopError("the model has no floating-point output to differentiate")
+    seeds = [Value(info.name + SUFFIX, _seed_info(value, info)) for value, info in floats]
+    results = [onnx.helper.make_value_info(value.name + SUFFIX, value.declared.type) for value in variables]
+    _require_new_names([*given, *loaded.outputs, *variables], [*seeds, *results])
+    _set_inputs(graph, [*given, *seeds, *weights])
+    build = Builder(graph)
+    # One value may be several outputs.
+    shared = {build.op("Identity", value): seed for (value, _), seed in zip(floats, seeds, strict=True)}
+    graph.set_outputs([*graph.outputs, *backpropagate(graph.live_nodes(), shared, variables, build)])
+    loaded.outputs += results
+    _run(graph, _AFTER)
+
+    if feed_weights:
+        graph.notes.initializer.extend(_tensor(weight) for weight in weights.values())
+    else:
+        for twin, weight in weights.items():
+            twin.replace_with(weight)
+        _set_inputs(graph, [*given, *seeds])
+    return finish(loaded)
+
+
+def _load(model: onnx.ModelProto) -> Model:
+    flat = onnx.inliner.inline_local_functions(model) if model.functions else model
+    recent = flat if standard_opset(flat) >= OLDEST_OPSET else raise_opset(flat, OLDEST_OPSET)
+    if not recent or not (loaded := prepare(recent, Context("gradient", Settings()))):
+        raise OnnxloopError(f"gradients need opset {OLDEST_OPSET}, to which ONNX cannot convert the model")
+    return loaded
+
+
+def _is_float(value: Value) -> bool:
+    return value.type == TENSOR and value.dtype is not None and may_be_real(value)
+
+
+def _find(graph: Graph, name: str) -> Value:
+    """An input, an initializer at any depth, or the tensor of a Constant node."""
+    graphs = [graph, *(body for node in graph.walk() for body in node.bodies)]
+    for node in graph.walk():
+        if node.op == "Constant" and node.output.name == name and "value" in node.attrs:
+            node.graph.spare.append(weight := Constant(node.attrs["value"].t, name))
+            node.replace_with(weight)
+    weights = [value for scope in graphs for value in scope.spare if isinstance(value, Constant)]
+    outermost = [value for value in [*graph.inputs, *graph.spare] if value.name == name and value.dtype is not None]
+    matches = outermost or [value for value in weights if value.name == name]
+    if not matches:
+        choices = [value.name for value in [*graph.inputs, *weights] if _is_float(value)]
+        listed = ", ".join(choices[:12]) + (f" and {len(choices) - 12} more" if choices[12:] else "")
+        raise OnnxloopError(f"'{name}' is not an input or a weight of the model, which has: {listed or 'none'}")
+    if len(matches) > 1:
+        raise OnnxloopError(f"{len(matches)} weights in different subgraphs are named '{name}'")
+    if not _is_float(matches[0]):
+        raise OnnxloopError(f"'{name}' is not a floating-point tensor, so it has no gradient")
+    return matches[0]
+
+
+def _as_input(weight: Constant) -> Value:
+    twin = Value(weight.name, onnx.helper.make_value_info(weight.name, type_of(weight)))
+    weight.replace_with(twin)
+    return twin
+
+
+def _tensor(weight: Constant) -> onnx.TensorProto:
+    assert isinstance(weight.source, onnx.TensorProto)
+    tensor = onnx.TensorProto()
+    tensor.CopyFrom(weight.source)
+    tensor.name = weight.name
+    return tensor
+
+
+def _set_inputs(graph: Graph, inputs: list[Value]) -> None:
+    graph.set_inputs(inputs)
+    declare_inputs(graph)
+    infer_graph(graph)
+
+
+def _run(graph: Graph, names: Collection[str]) -> None:
+    skipped = frozenset(entry.name for entry in PASSES if entry.name not in names)
+    run_passes(graph, Settings(skip=skipped, small=True, for_kernels=True), Journal())
+    infer_graph(graph)
+
+
+def _rewrite_path(graph: Graph, variables: Sequence[Value], rule: Callable[[Node, Builder], None]) -> None:
+    path = between(graph.live_nodes(), variables, graph.outputs)
+    chosen = {node for node in graph.walk() if not path.isdisjoint(node.outputs)}
+    sweep(graph, lambda node, build, _: rule(node, build) if node in chosen else None, Context("gradient", Settings()))
+    _run(graph, _AFTER)
+
+
+def _open_cell(node: Node, build: Builder) -> None:
+    if node.op in ("GRU", "LSTM", "RNN") and not node.domain:
+        try:
+            replace_by_loops(node, build)
+        except UnknownError as reason:
+            raise OnnxloopError(f"{node} has no derivative: {reason}") from None
+
+
+def _seed_info(value: Value, output: onnx.ValueInfoProto) -> onnx.ValueInfoProto:
+    """The shape that is proven of the output, since what exporters declare is often wrong."""
+    return onnx.helper.make_value_info(output.name + SUFFIX, output.type if value.shape is None else type_of(value))
+
+
+def _require_new_names(old: Sequence[Value | onnx.ValueInfoProto], new: Sequence[Value | onnx.ValueInfoProto]) -> None:
+    taken = {item.name for item in old}
+    for item in new:
+        if item.name in taken:
+            raise OnnxloopError(f"the gradient needs the name '{item.name}', which is taken")
+        taken.add(item.name)
