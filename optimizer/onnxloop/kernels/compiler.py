@@ -9,7 +9,7 @@ from onnxloop.graph.load import Model
 from onnxloop.graph.loop import Loop
 from onnxloop.graph.save import save
 from onnxloop.journal import Entry, Journal, Settings
-from onnxloop.kernels.cpu.source import cpu_source
+from onnxloop.kernels.cpu.source import CpuFile
 from onnxloop.kernels.cuda.nvrtc import compile_images
 from onnxloop.kernels.cuda.source import cuda_source, embedded
 from onnxloop.kernels.fuse import fuse
@@ -19,6 +19,7 @@ from onnxloop.kernels.lower import lower
 from onnxloop.kernels.outline import Region, mark, outline, results_of
 from onnxloop.kernels.targets import CUDA, TARGETS, host_target
 from onnxloop.kernels.toolchain import build_library, native_files
+from onnxloop.memory.scratch import write_size
 from onnxloop.ops.infer import infer_graph
 from onnxloop.ops.table import UnknownError
 from onnxloop.passes.lower_loops import lower_loops
@@ -47,7 +48,11 @@ def compile_model(proto: onnx.ModelProto, settings: Settings, journal: Journal, 
     model, programs = extract_kernels(proto, settings, journal)
     if not programs:
         return Compiled(model, None, platform.suffix)
-    sources = {variant: cpu_source(programs, variant) for variant in platform.variants}
+    files = [CpuFile(programs, variant) for variant in platform.variants]
+    for function in model.functions:
+        if function.domain == KERNEL_DOMAIN:  # for predictions, which have only the model
+            function.doc_string = write_size(files[0].memory[function.name], programs[function.name].sizes)
+    sources = {file.variant: file.text for file in files}
     texts, capturable = {f"kernels_{variant.name}.c": text for variant, text in sources.items()}, True
     if settings.device == "cuda":
         device, host, capturable = cuda_source(programs)

@@ -1,13 +1,16 @@
 """The part of a kernel that runs on the host for every device: sizes, operands, memory and errors."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import reduce
 from itertools import takewhile
 
 import onnx
 
-from onnxloop.graph.symbolic import estimate, product, symbols
+from onnxloop.graph.symbolic import Dim, estimate, maximum, product, symbols
 from onnxloop.kernels.ir import CAPACITY, Block, Buffer, Check, Program, Role, Steps, buffers_in
 from onnxloop.kernels.render import Renderer, c_type
+from onnxloop.memory.liveness import Span
+from onnxloop.memory.scratch import share_slots
 
 ALIGNMENT = 64
 
@@ -37,6 +40,12 @@ def describe(name: str, program: Program, on_host: Iterable[int] = ()) -> str:
 
 def table(variant: str, names: Iterable[str]) -> str:
     return f"const Kernel *const kernels_{variant}[] = {{{''.join(f'&{name}, ' for name in names)}NULL}};\n"
+
+
+def _slots(buffers: Sequence[Buffer], lives: Mapping[Buffer, Span]) -> list[list[Buffer]]:
+    """Only buffers of one type share, since a C compiler may reorder accesses of different types."""
+    by_type = [[b for b in buffers if b.dtype == dtype] for dtype in dict.fromkeys(b.dtype for b in buffers)]
+    return [slot for alike in by_type for slot in share_slots(alike, lives, lambda buffer: estimate(buffer.bytes))]
 
 
 class Host(Renderer):
@@ -106,19 +115,32 @@ class Host(Renderer):
 
     def lay_out(self, buffers: Sequence[Buffer]) -> tuple[str, list[str]]:
         """The bytes that `buffers` need together, and the offset of each."""
+        return self._lay_out([[buffer] for buffer in buffers])
+
+    def _lay_out(self, slots: Sequence[Sequence[Buffer]]) -> tuple[str, list[str]]:
         self.line(f"i64 {(total := self.fresh('bytes'))} = 0;")
         offsets = []
-        for buffer in buffers:  # in floating point, where a product of sizes cannot wrap around
-            fixed = product(size for size in buffer.shape if isinstance(size, int)) * buffer.dtype.itemsize
-            sizes = [f"(f64)max_i64({self.dim(size)}, 0)" for size in buffer.shape if not isinstance(size, int)]
-            offsets.append(self.define("i64", f"reserve(&{total}, {' * '.join([str(fixed), *sizes])})", "offset"))
+        for slot in slots:
+            size = reduce("larger({}, {})".format, dict.fromkeys(map(self._bytes, slot)))
+            offsets.append(self.define("i64", f"reserve(&{total}, {size})", "offset"))
         self.fail_if(f"{total} >= TOO_LARGE", "out of memory")
         return total, offsets
 
-    def acquire(self, buffers: Sequence[Buffer]) -> None:
-        """One block of working memory for all of `buffers`."""
-        if buffers:
-            total, offsets = self.lay_out(buffers)
-            self.fail_if(f"!(memory = call->acquire(call, {total}))", "out of memory")
-            for buffer, offset in zip(buffers, offsets, strict=True):
-                self.line(f"{self.pointer(buffer, True)} = ({c_type(buffer.dtype)} *)(memory + {offset});")
+    def _bytes(self, buffer: Buffer) -> str:
+        """In floating point, where a product of sizes cannot wrap around."""
+        fixed = product(size for size in buffer.shape if isinstance(size, int)) * buffer.dtype.itemsize
+        sizes = [f"(f64)max_i64({self.dim(size)}, 0)" for size in buffer.shape if not isinstance(size, int)]
+        return " * ".join([str(fixed), *sizes])
+
+    def acquire(self, buffers: Sequence[Buffer], lives: Mapping[Buffer, Span] | None = None) -> Dim:
+        """One block of working memory for all of `buffers`, and its size. Those whose `lives` do not meet overlap."""
+        if not buffers:
+            return 0
+        slots = [[buffer] for buffer in buffers] if lives is None else _slots(buffers, lives)
+        total, offsets = self._lay_out(slots)
+        self.fail_if(f"!(memory = call->acquire(call, {total}))", "out of memory")
+        for slot, offset in zip(slots, offsets, strict=True):
+            for buffer in slot:
+                pointer = self.pointer(buffer, True).replace("__restrict ", "__restrict " * (len(slot) == 1))
+                self.line(f"{pointer} = ({c_type(buffer.dtype)} *)(memory + {offset});")
+        return sum(reduce(maximum, (buffer.bytes for buffer in slot)) for slot in slots)

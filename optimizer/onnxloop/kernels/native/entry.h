@@ -7,6 +7,8 @@
 #define FAIL(message) do { error = message; goto done; } while (0)
 #define TOO_LARGE ((int64_t)1 << 48)
 
+static inline double larger(double a, double b) { return a > b ? a : b; }
+
 // The offset of `bytes` more in a block. The gap keeps equal buffers from meeting in the same cache sets.
 static inline int64_t reserve(int64_t *total, double bytes) {
     const int64_t offset = *total;
