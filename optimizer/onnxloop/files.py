@@ -5,22 +5,22 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib.metadata import entry_points
 from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
 from onnx import ModelProto
-from onnx.external_data_helper import load_external_data_for_tensor, set_external_data, uses_external_data
 
-from onnxloop.errors import OnnxloopError, one_line
-from onnxloop.protos import copy_of, fits_one_file, stored_tensors
+from onnxloop import external
+from onnxloop.errors import OnnxloopError
+from onnxloop.foreign import refuse_other_formats, require_content
+from onnxloop.limits import TOO_DEEP, require_within_limits
+from onnxloop.protos import fits_one_file
 
 FilePath = str | os.PathLike[str]
 
 CONVERTER_GROUP = "onnxloop.converters"
-# Shapes and axes stay in the model, where shape inference can read them.
-SMALLEST_EXTERNAL_BYTES = 1024
+SCRATCH = "the folder for temporary files"
 
 
 @dataclass(frozen=True)
@@ -28,50 +28,65 @@ class Source:
     model: ModelProto
     path: Path | None = None
     data_files: frozenset[Path] = frozenset()
+    converted: bool = False
 
 
 def read_model(model: FilePath | ModelProto, outputs: Sequence[str] = (), signature: str | None = None) -> Source:
-    """The model with all of its data in memory."""
+    """The model with its data in memory, except what `external` leaves on disk."""
     if isinstance(model, ModelProto):
-        if any(map(uses_external_data, stored_tensors(model))):
+        if external.on_disk(model):
             raise OnnxloopError("the model's external data is not loaded: pass its path, or load it with onnx.load")
-        return Source(model)
-    path = Path(model)
+        source = Source(model)
+    else:
+        with _reading(Path(model)):
+            source = _read_path(Path(model), outputs, signature)
+    require_within_limits(source.model)
+    return source
+
+
+def _read_path(path: Path, outputs: Sequence[str], signature: str | None) -> Source:
+    require_content(path)
     if path.suffix != ".onnx":  # it need not exist: some formats are named by a prefix
+        from importlib.metadata import entry_points  # slow to import
+
         for converter in entry_points(group=CONVERTER_GROUP):
             if (converted := converter.load()(path, outputs, signature)) is not None:
-                return Source(converted, path)
+                return Source(converted, path, converted=True)
     if not path.exists():
         raise OnnxloopError(f"{path} does not exist")
-    return _read_onnx(path)
+    refuse_other_formats(path)
+    model = _parse(path)
+    return Source(model, path, external.attach_data(model, path))
 
 
-def _read_onnx(path: Path) -> Source:
-    try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
-    except (DecodeError, IsADirectoryError):
-        model = ModelProto()
-    except OSError as error:
-        raise OnnxloopError(f"cannot read {path}: {error.strerror}") from error
-    if not model.graph.output:
-        raise OnnxloopError(f"{path} is not an ONNX model, and no installed converter reads it")
-    data_files: set[Path] = set()
-    for tensor in filter(uses_external_data, stored_tensors(model)):
-        data_files.update(path.parent / entry.value for entry in tensor.external_data if entry.key == "location")
+def _parse(path: Path) -> ModelProto:
+    if path.is_dir():
+        raise OnnxloopError(f"{path} is a folder, and no installed converter finds a model in it")
+    if path.stat().st_size <= onnx.checker.MAXIMUM_PROTOBUF:
+        data, model = path.read_bytes(), ModelProto()
         try:
-            load_external_data_for_tensor(tensor, str(path.parent))
-        except (OSError, ValueError, onnx.checker.ValidationError) as error:
-            raise OnnxloopError(f"cannot read the external data of {path}: {one_line(error)}") from error
-        tensor.ClearField("data_location")
-        tensor.ClearField("external_data")
-    return Source(model, path, frozenset(data_files))
+            model.ParseFromString(data)
+            if model.graph.output and model.opset_import:
+                return model
+        except DecodeError as error:
+            if "depth" in str(error).lower():
+                raise OnnxloopError(TOO_DEEP) from error
+        if path.suffix == ".onnx" and data.startswith(b"\x08"):  # the IR version comes first
+            raise OnnxloopError(f"{path} is not a whole ONNX model: it is truncated or damaged")
+    raise OnnxloopError(f"{path} is not an ONNX model, and no installed converter reads it")
 
 
 def read_bytes(path: Path) -> bytes:
-    try:
+    with _reading(path):
         return path.read_bytes()
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
-        raise OnnxloopError(f"cannot read {path}: {error.strerror}") from error
+        raise OnnxloopError(f"cannot read {error.filename or path}: {error.strerror}") from error
 
 
 def data_path(output: Path) -> Path:
@@ -82,54 +97,104 @@ def library_path(output: Path, suffix: str) -> Path:
     return output.with_suffix(".kernels" + suffix)
 
 
-def save_model(model: ModelProto, path: Path, external: bool = False) -> None:
+def save_model(model: ModelProto, path: Path, side_file: bool = False) -> None:
     """Save to a new path, with the weights in a side file if asked or if protobuf cannot hold them."""
-    if external or not fits_one_file(model):
-        model = copy_of(model)
-        data_path(path).touch()  # with the user's permissions; onnx would make it private
-        for tensor in stored_tensors(model):
-            if len(tensor.raw_data) >= SMALLEST_EXTERNAL_BYTES:
-                set_external_data(tensor, data_path(path).name)
-    onnx.save(model, path, format="protobuf")
+    if side_file or not fits_one_file(model):
+        with data_path(path).open("wb") as stream:
+            model = external.write_data(model, stream, data_path(path).name)
+        if not external.on_disk(model):
+            data_path(path).unlink()
+    path.write_bytes(model.SerializeToString())
 
 
-def require_writable(output: Path, source: Source) -> None:
-    if output.is_dir():
-        raise OnnxloopError(f"the output {output} is a folder")
-    for path in filter(Path.exists, (output, data_path(output))):
-        if any(kept and path.samefile(kept) for kept in (source.path, *source.data_files)):
-            raise OnnxloopError(f"writing {path} would overwrite the input: choose another output name")
+def save_to_run(model: ModelProto, path: Path) -> Path | None:
+    """Save for a session of our own. Weights on disk are not copied: their folder is returned instead."""
+    folder = external.data_folder(model)
+    save_model(external.relative_to(model, folder) if folder else model, path)
+    return folder
+
+
+def require_writable(output: Path, source: Source, beside: Sequence[Path] = ()) -> None:
+    with writing_to(output.parent):
+        if output.is_dir():
+            raise OnnxloopError(f"the output {output} is a folder")
+        for path in filter(Path.exists, (output, data_path(output), *beside)):
+            if not path.is_file():
+                raise OnnxloopError(f"cannot write {path}: it exists and is not a regular file")
+            inputs = filter(Path.exists, filter(None, (source.path, *source.data_files)))
+            if any(map(path.samefile, inputs)) or (path == output and _may_be_converted(path, source)):
+                raise OnnxloopError(f"writing {path} would overwrite the input: choose another output name")
+
+
+def _may_be_converted(path: Path, source: Source) -> bool:
+    """A converter does not tell which files it read, so all that lie near its source count, unless they are ONNX."""
+    if not (source.converted and source.path) or path.suffix == ".onnx":
+        return False
+    folder = source.path if source.path.is_dir() else source.path.parent
+    if not path.parent.resolve().is_relative_to(folder.resolve()):
+        return False
+    try:
+        _parse(path)
+    except OnnxloopError:
+        return True
+    return False
 
 
 def write_model(model: ModelProto, output: Path, source: Source, beside: Mapping[Path, bytes | None]) -> None:
-    """Write the model and the files `beside` it; None removes what an earlier run left there."""
-    require_writable(output, source)
+    """Write the model and the files `beside` it, all or none. None removes what an earlier run left there."""
+    require_writable(output, source, list(beside))
     with _staging(output.parent) as stage:
-        save_model(model, stage / output.name, external=bool(source.data_files))
+        save_model(model, stage / output.name, side_file=bool(source.data_files))
         for path, content in beside.items():
-            if content is None:
-                path.unlink(missing_ok=True)
-            else:
+            if content is not None:
                 (stage / path.name).write_bytes(content)
-        # The model goes last: whoever sees it also sees what it needs.
-        for staged in sorted(stage.iterdir(), key=lambda path: path.name == output.name):
-            if staged.stat().st_size:
-                staged.replace(output.parent / staged.name)
+        companions = {path.name for path in (*stage.iterdir(), *beside)} - {output.name}
+        _publish(stage, output.parent, sorted(companions), output.name)
 
 
 def write_texts(texts: Mapping[str, str], folder: Path) -> None:
     with _staging(folder) as stage:
         for name, text in texts.items():
             (stage / name).write_text(text, encoding="utf-8")
-            (stage / name).replace(folder / name)
+        for name in texts:
+            _publish(stage, folder, [], name)
+
+
+def _publish(stage: Path, folder: Path, companions: Sequence[str], main: str) -> None:
+    """The main file goes last, so whoever sees it also sees what it needs. If it never does, the others go back."""
+    new = [name for name in companions if (stage / name).exists()]
+    for name in (*new, main):
+        with (stage / name).open("rb+") as stream:
+            os.fsync(stream.fileno())  # some file systems only now report that they are full
+    earlier = Path(tempfile.mkdtemp(dir=stage))
+    try:
+        for name in companions:
+            if os.path.lexists(folder / name):
+                (folder / name).replace(earlier / name)
+            if name in new:
+                (stage / name).replace(folder / name)
+        (stage / main).replace(folder / main)
+    finally:
+        if (stage / main).exists():
+            for name in companions:
+                if os.path.lexists(earlier / name):
+                    (earlier / name).replace(folder / name)
+                elif name in new and not (stage / name).exists():
+                    (folder / name).unlink()
 
 
 @contextmanager
 def _staging(folder: Path) -> Iterator[Path]:
     """A scratch folder on the same file system, from which a rename is atomic."""
-    try:
+    with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".onnxloop-", dir=folder) as stage:
+        with tempfile.TemporaryDirectory(prefix=".onnxloop-", dir=folder, ignore_cleanup_errors=True) as stage:
             yield Path(stage)
+
+
+@contextmanager
+def writing_to(place: Path | str) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
-        raise OnnxloopError(f"cannot write to {folder}: {error.strerror}") from error
+        raise OnnxloopError(f"cannot write to {place}: {error.strerror}") from error

@@ -26,15 +26,23 @@ def nested_graphs(graph: GraphProto) -> list[GraphProto]:
 
 
 def stored_tensors(model: ModelProto) -> Iterator[TensorProto]:
-    yield from model.graph.initializer
+    yield from _initializers(model.graph)
     for owner in (model.graph.node, *(function.node for function in model.functions)):
         for node in nested_nodes(owner):
             for attribute in node.attribute:
                 if attribute.HasField("t"):
                     yield attribute.t
+                elif attribute.HasField("sparse_tensor"):
+                    yield from (attribute.sparse_tensor.values, attribute.sparse_tensor.indices)
                 yield from attribute.tensors
             for graph in subgraphs(node):
-                yield from graph.initializer
+                yield from _initializers(graph)
+
+
+def _initializers(graph: GraphProto) -> Iterator[TensorProto]:
+    yield from graph.initializer
+    for sparse in graph.sparse_initializer:
+        yield from (sparse.values, sparse.indices)
 
 
 def names_read(node: NodeProto) -> set[str]:

@@ -130,6 +130,6 @@ def _flaw(model: ModelProto) -> str:
     try:
         if fits_one_file(model):
             onnx.checker.check_model(model)
-    except onnx.checker.ValidationError as error:
+    except (onnx.checker.ValidationError, ValueError) as error:
         return one_line(error)
     return ""

@@ -1,6 +1,7 @@
 """`--outputs`, `--shape` and `--set`: narrow a model's interface before the passes see it."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ from onnxloop.protos import copy_of, dims_of, fits_one_file, names_defined, name
 
 Pins = Mapping[str, Any]
 Shapes = Mapping[str, Sequence[int | str]]
+
+MOST_FILLED_BYTES, LONGEST_AXIS = 1 << 30, 1 << 48
 
 
 def specialize(
@@ -47,8 +50,8 @@ def _narrow_shapes(graph: GraphProto, shapes: Shapes) -> None:
     renamed: dict[str, int | str] = {}
     for name, dims in shapes.items():
         value = tensor_input(graph, name, "--shape")
-        if any(dim == "" or (not isinstance(dim, str) and dim < 0) for dim in dims):
-            raise OnnxloopError(f"--shape: each dimension of {name!r} must be a name or a size of at least 0")
+        if any(dim == "" or (not isinstance(dim, str) and not 0 <= dim <= LONGEST_AXIS) for dim in dims):
+            raise OnnxloopError(f"--shape: each dimension of {name!r} must be a name or a size of at least 0 and at most 2^48")
         declared = dims_of(value.type)
         if not _compatible(declared, dims):
             raise OnnxloopError(f"--shape: input {name!r} is declared {declared}, which {list(dims)} contradicts")
@@ -99,10 +102,12 @@ def _as_array(given: Any, value: ValueInfoProto) -> np.ndarray:
             array = parsed.astype(dtype)
         if dtype.kind in "iub" and not np.array_equal(array, parsed):
             raise ValueError
-    except (ValueError, TypeError, OverflowError):
+    except (ValueError, TypeError, OverflowError, RecursionError):
         raise OnnxloopError(f"--set: {given!r} is not a value of type {dtype} for input {value.name!r}") from None
     sizes = [dim for dim in dims or () if isinstance(dim, int)]
     if array.ndim == 0 and dims and len(sizes) == len(dims):
+        if math.prod(sizes) * dtype.itemsize > MOST_FILLED_BYTES:
+            raise OnnxloopError(f"--set: input {value.name!r} has shape {dims}, which is too large to fill")
         return np.full(sizes, array, dtype)
     if not _compatible(dims, array.shape):
         raise OnnxloopError(f"--set: input {value.name!r} has shape {dims}, but the value has {list(array.shape)}")

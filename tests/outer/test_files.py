@@ -1,5 +1,7 @@
 """Reading and writing: external data, atomic output, and inputs that are never overwritten."""
 
+import importlib.metadata
+import os
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,7 +11,7 @@ from onnx import numpy_helper
 from outer_support import floats, outputs_of, parse, running_sum
 
 import onnxloop
-from onnxloop import OnnxloopError, files
+from onnxloop import OnnxloopError
 
 
 def weighted():
@@ -58,12 +60,11 @@ def test_the_input_and_its_data_are_never_overwritten(external, tmp_path, name):
 
 
 def test_a_failed_write_leaves_the_old_output(tmp_path, monkeypatch):
-    def fill_the_disk(model, path, format):
-        path.write_bytes(b"half")
+    def fill_the_disk(descriptor):
         raise OSError(28, "No space left on device")
 
     (tmp_path / "out.onnx").write_bytes(b"old")
-    monkeypatch.setattr(onnx, "save", fill_the_disk)
+    monkeypatch.setattr(os, "fsync", fill_the_disk)
     with pytest.raises(OnnxloopError, match="No space left"):
         onnxloop.convert(running_sum(), tmp_path / "out.onnx")
     assert contents(tmp_path) == {"out.onnx": b"old"}
@@ -80,7 +81,7 @@ def test_missing_and_unloaded_external_data(external, tmp_path):
     with pytest.raises(OnnxloopError, match="not loaded"):
         onnxloop.convert(onnx.load(external, load_external_data=False))
     (tmp_path / "weights.onnx.data").unlink()
-    with pytest.raises(OnnxloopError, match="cannot read the external data"):
+    with pytest.raises(OnnxloopError, match="weights.onnx.data., which is missing"):
         onnxloop.convert(external)
 
 
@@ -88,7 +89,7 @@ def test_other_formats_go_to_the_converter_that_takes_them(tmp_path, monkeypatch
     def converter(path, outputs, signature):
         return running_sum() if path.suffix == ".toy" else None
 
-    monkeypatch.setattr(files, "entry_points", lambda group: [SimpleNamespace(load=lambda: converter)])
+    monkeypatch.setattr(importlib.metadata, "entry_points", lambda group: [SimpleNamespace(load=lambda: converter)])
     for name in ("model.toy", "model.txt"):
         (tmp_path / name).write_text("not protobuf")
     assert onnxloop.convert(tmp_path / "model.toy").model == running_sum()

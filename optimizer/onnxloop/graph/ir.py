@@ -8,6 +8,7 @@ Edit through the methods here; the `inputs` and `outputs` lists are for reading.
 from __future__ import annotations
 
 import hashlib
+import math
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
@@ -146,7 +147,7 @@ class Constant(Value, gs.Constant):
 
     @cached_property
     def size(self) -> int:
-        return int(np.prod(self.shape))
+        return math.prod(self.shape)
 
     @cached_property
     def content(self) -> np.ndarray | None:  # type: ignore[override]
@@ -154,6 +155,26 @@ class Constant(Value, gs.Constant):
             return None
         items = [scalar.constant(number, self.dtype) for number in self.array.reshape(-1).tolist()]
         return np.array(items, object).reshape(self.shape)
+
+
+class Stored(Value):
+    """A weight that stays on disk. Like a constant it is in scope everywhere, but passes cannot read its elements."""
+
+    def __init__(self, source: onnx.TensorProto, name: str):
+        Value.__init__(self, name)
+        self.source, self.inferred = source, True
+        self.dtype, self.shape = onnx.helper.tensor_dtype_to_np_dtype(source.data_type), tuple(source.dims)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+Weight = Constant | Stored
+
+
+def weight(source: onnx.TensorProto, name: str) -> Weight:
+    return (Stored if source.data_location == source.EXTERNAL else Constant)(source, name)
 
 
 def is_plain(dtype: np.dtype | None) -> bool:
@@ -253,6 +274,7 @@ class Graph(_ByIdentity, gs.Graph):
         self.parent: Node | None = None
         self.notes = onnx.GraphProto()  # doc string, metadata, sparse and overridable initializers
         self.spare: list[Value] = []  # defined here without a node: sparse and unread initializers
+        self.folded_bytes = 0  # of a main graph: what constant folding has added to the model
         self.set_inputs(inputs)
 
     def __repr__(self) -> str:

@@ -9,7 +9,7 @@ import onnx
 from onnx import AttributeProto
 
 from onnxloop.errors import OnnxloopError
-from onnxloop.graph.ir import ABSENT, Constant, Graph, Node, Value
+from onnxloop.graph.ir import ABSENT, Constant, Graph, Node, Value, weight
 from onnxloop.graph.order import sort_nodes
 
 Message = TypeVar("Message", onnx.ModelProto, onnx.GraphProto, onnx.NodeProto)
@@ -33,7 +33,7 @@ def without(message: Message, names: Container[str]) -> Message:
 
 
 def load(model: onnx.ModelProto) -> Model:
-    """`model` must hold its weights; it is read, never changed."""
+    """`model` is read, never changed."""
     graph = _load_graph(model.graph, ChainMap(), standard_opset(model), inputs_override=model.ir_version >= 4)
     return Model(graph, without(model, {"graph"}), list(model.graph.output))
 
@@ -48,9 +48,9 @@ def _load_graph(proto: onnx.GraphProto, outer: ChainMap[str, Value], opset: int,
             graph.notes.initializer.append(tensor)
             if inputs_override:  # before IR 4, every initializer is listed as an input and none can be fed
                 continue
-        scope[tensor.name] = Constant(tensor, tensor.name)
+        scope[tensor.name] = weight(tensor, tensor.name)
         scope[tensor.name].declared = declared.get(tensor.name)
-        if inputs_override:
+        if inputs_override and isinstance(scope[tensor.name], Constant):
             graph.spare.append(scope[tensor.name])
     for sparse in proto.sparse_initializer:
         graph.spare.append(value := Value(sparse.values.name))

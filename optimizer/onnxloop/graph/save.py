@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from onnxloop.graph.ir import ABSENT, SEQUENCE, TENSOR, Constant, Graph, Node, Value
+from onnxloop.graph.ir import ABSENT, SEQUENCE, TENSOR, Constant, Graph, Node, Value, Weight
 from onnxloop.graph.load import Model
 from onnxloop.graph.symbolic import Symbol, as_atom
 
@@ -94,15 +94,15 @@ class Writer:
     def _is_copied(self, value: Value) -> bool:
         return isinstance(value, Constant) and value.size * value.dtype.itemsize <= _COPIED_BYTES
 
-    def _place_constants(self) -> dict[Graph, list[Constant]]:
+    def _place_constants(self) -> dict[Graph, list[Weight]]:
         """Each constant goes to the innermost graph that holds all of its readers."""
-        readers: dict[Constant, dict[Graph, None]] = defaultdict(dict)
+        readers: dict[Weight, dict[Graph, None]] = defaultdict(dict)
         for graph in [self.root, *(body for node in self.root.walk() for body in node.bodies)]:
             unread = [value for value in graph.spare if not value.users]
             for value in [*(value for node in graph.live_nodes() for value in node.inputs), *graph.outputs, *unread]:
-                if isinstance(value, Constant):
+                if isinstance(value, Weight):
                     readers[value][graph] = None
-        homes: dict[Graph, list[Constant]] = defaultdict(list)
+        homes: dict[Graph, list[Weight]] = defaultdict(list)
         listed = {tensor.name: tensor for tensor in self.root.notes.initializer}
         for value, graphs in readers.items():
             if not isinstance(value.source, np.ndarray) and listed.get(value.name) == value.source:
@@ -146,14 +146,16 @@ class Writer:
             if value.declared and not self.anonymous and (name := self._name(value, graph)) not in returned:
                 proto.value_info.append(self._describe(value, name))
 
-    def _write_constant(self, value: Constant, name: str, proto: onnx.GraphProto) -> None:
+    def _write_constant(self, value: Weight, name: str, proto: onnx.GraphProto) -> None:
         if self.constant_nodes:
             node = proto.node.add(op_type="Constant", output=[name])
             tensor = node.attribute.add(name="value", type=onnx.AttributeProto.TENSOR).t
         else:
             tensor = proto.initializer.add()
-        fresh = self.anonymous or isinstance(value.source, np.ndarray)
-        tensor.CopyFrom(onnx.numpy_helper.from_array(value.array) if fresh else value.source)
+        if isinstance(value, Constant) and (self.anonymous or isinstance(value.source, np.ndarray)):
+            tensor.CopyFrom(onnx.numpy_helper.from_array(value.array))
+        elif isinstance(value.source, onnx.TensorProto):
+            tensor.CopyFrom(value.source)
         tensor.name = name
 
     def _write_node(self, node: Node, proto: onnx.NodeProto) -> None:

@@ -1,6 +1,7 @@
 """From generated C to a shared library, through a cache."""
 
 import hashlib
+import logging
 import os
 import re
 import shlex
@@ -26,6 +27,8 @@ FLAGS = (
     *("-fPIC", "-fvisibility=hidden", "-fomit-frame-pointer", "-fno-stack-protector"),
     *("-Wno-psabi", "-Werror=implicit-function-declaration"),
 )
+MOST_CACHED_BYTES = 256 << 20
+_ENTRY = re.compile(r"[0-9a-f]{64}\.\w+")  # the folder may hold the user's own files, too
 
 
 @dataclass(frozen=True)
@@ -121,14 +124,37 @@ def cached(key: object, suffix: str, make: Callable[[], bytes]) -> bytes:
     with suppress(OSError):
         entry = path.read_bytes()
         if _sealed(content := entry[: -hashlib.sha256().digest_size]) == entry:
+            with suppress(OSError):
+                os.utime(path)  # the entries that were used last are kept longest
             return content
     content = make()
-    with suppress(OSError):
+    try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as staging:
             (staged := Path(staging, path.name)).write_bytes(_sealed(content))
             staged.replace(path)
+        _prune(path.parent)
+    except OSError as error:
+        _warn_once(f"the kernel cache {path.parent} cannot be written ({error.strerror}); ONNXLOOP_CACHE moves it")
     return content
+
+
+def _prune(folder: Path) -> None:
+    """Needs no lock: an entry is read in one piece, and whoever misses one makes it again."""
+    entries, total = [], 0
+    for path in folder.iterdir():
+        with suppress(OSError):
+            if _ENTRY.fullmatch(path.name):
+                entries.append((path.stat(), path))
+    for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
+        if (total := total + status.st_size) > MOST_CACHED_BYTES:
+            with suppress(OSError):
+                path.unlink()
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logging.getLogger("onnxloop").warning("onnxloop: %s", message)
 
 
 def _sealed(content: bytes) -> bytes:

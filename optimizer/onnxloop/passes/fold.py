@@ -7,7 +7,7 @@ loop { Shape(h) }            ->   computed once, from the inputs that h's sizes 
 import numpy as np
 import onnx
 
-from onnxloop.graph.ir import Constant, Node, Value
+from onnxloop.graph.ir import Constant, Node, Value, weight
 from onnxloop.graph.loop import Loop, enclosing_loop
 from onnxloop.graph.save import make_attribute
 from onnxloop.graph.symbolic import Symbol, as_atom, product
@@ -16,6 +16,7 @@ from onnxloop.ops.table import can_fail, is_pure
 from onnxloop.passes.rewriting import Context
 
 GROWTH_LIMIT = 16384  # elements: a result larger than this and than its inputs stays a computation
+MOST_RESULT_BYTES, MOST_MODEL_BYTES = 256 << 20, 1 << 30  # results can double from node to node
 _QUANTIZED = ("DequantizeLinear", "QuantizeLinear")  # runtimes look for these to pick integer kernels
 
 
@@ -40,10 +41,10 @@ def fold(node: Node, build: Builder, context: Context) -> None:
             context.done(node, "folded shape arithmetic")
 
 
-def _literal(node: Node) -> Constant | None:
+def _literal(node: Node) -> Value | None:
     ((kind, value),) = node.attrs.items()
     if kind == "value":
-        return Constant(value.t, node.output.name)
+        return weight(value.t, node.output.name)
     if kind in ("value_int", "value_ints", "value_float", "value_floats") and not isinstance(
         value, onnx.AttributeProto
     ):
@@ -93,9 +94,13 @@ def _evaluate(node: Node) -> list[Value] | None:
         return None  # inference has the answer already
     if node.op in ("Div", "Mod") and can_fail(node):
         return None  # INT64_MIN / -1 would kill the process
+    root, needed = node.graph.scopes()[-1], size * max(value.dtype.itemsize for value in outputs)
+    if size > GROWTH_LIMIT and needed > min(MOST_RESULT_BYTES, MOST_MODEL_BYTES - root.folded_bytes):
+        return None
     arrays = _run(node)
     if arrays is None:
         return None
+    root.folded_bytes += needed
     return [Constant(arrays.pop(0), value.name) if value else value for value in node.outputs]
 
 

@@ -12,20 +12,24 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from onnx import ModelProto, NodeProto
 
-from onnxloop.files import library_path, save_model
-from onnxloop.protos import names_of, nested_nodes, nodes_behind
+from onnxloop.external import bytes_of
+from onnxloop.files import SCRATCH, library_path, save_to_run, writing_to
+from onnxloop.protos import names_of, nested_nodes, nodes_behind, stored_tensors
 from onnxloop.record import Check, Timing
 from onnxloop.runtime.compare import describe_difference, distance, nudge, strays
 from onnxloop.runtime.inputs import describe
 from onnxloop.runtime.probes import Probe, Search
-from onnxloop.runtime.runner import RunError, Runner
+from onnxloop.runtime.runner import Limits, RunError, Runner
 from onnxloop.runtime.session import Feed, Program
+from onnxloop.runtime.worker import size_of
 
 MOST_NODES_TO_OPTIMIZE = 10_000  # ONNX Runtime's optimizer takes 10 s on 50,000 nodes
 NUDGES_IN_ULPS = (1, 1, 2, 4)
 NOISE_FACTOR = 4  # a rewrite rounds differently at every step; a nudge only at the inputs
 CHAOTIC_DISTANCE = 500  # in tolerances: for float32, a tenth of the largest value
 LONGEST_TIMED_SECONDS = 0.15
+WORKING_BYTES, COPIES_OF_WEIGHTS, MOST_OUTPUT_BYTES = 4 << 30, 8, 256 << 20
+SAMPLE_FACTOR = 4  # a sample is real input, which may be large for a reason
 RANDOM_OPERATORS = {
     "Bernoulli",
     "Multinomial",
@@ -56,10 +60,13 @@ class Checker:
     ) -> None:
         """Models run on `device`, except the reference: that is always the original on the CPU."""
         self._original, self._sample, self._threads, self._device = original, sample, threads, device
-        self._cleanup = ExitStack()
-        self._scratch = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="onnxloop-")))
-        self._runner = self._cleanup.enter_context(Runner())
-        self.deployed = replace(self.stage(original), library=library)
+        with ExitStack() as cleanup:
+            with writing_to(SCRATCH):
+                self._scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="onnxloop-")))
+            # A CUDA context reserves far more memory than it uses.
+            self._runner = cleanup.enter_context(Runner(_limits(original, sample) if device == "cpu" else None))
+            self.deployed = replace(self.stage(original), library=library)
+            self._cleanup = cleanup.pop_all()
         self._reference = replace(self.deployed, optimized=False, device="cpu")
         self.obstacle = ""  # why there are no probes
 
@@ -71,13 +78,15 @@ class Checker:
 
     def stage(self, model: ModelProto, library: bytes | None = None, suffix: str = "") -> Program:
         """The model on disk, to be loaded as a user would load it."""
-        path = Path(tempfile.mkdtemp(dir=self._scratch)) / "model.onnx"
-        save_model(model, path)
-        kernels = None
-        if library:
-            kernels = library_path(path, suffix)
-            kernels.write_bytes(library)
-        return Program(path, kernels, suits_optimizer(model), self._threads, self._device)
+        with writing_to(self._scratch.parent):
+            path = Path(tempfile.mkdtemp(dir=self._scratch)) / "model.onnx"
+            data_folder, kernels = save_to_run(model, path), None
+            if library:
+                kernels = library_path(path, suffix)
+                kernels.write_bytes(library)
+        frugal = data_folder is not None  # ONNX Runtime's optimizer copies weights, too
+        optimized = suits_optimizer(model) and not frugal
+        return Program(path, kernels, optimized, self._threads, self._device, data_folder=data_folder, frugal=frugal)
 
     def discard(self, program: Program) -> None:
         for library in {None, program.library}:
@@ -179,6 +188,12 @@ class Checker:
 
 def suits_optimizer(model: ModelProto) -> bool:
     return sum(1 for _ in nested_nodes(model.graph.node)) <= MOST_NODES_TO_OPTIMIZE
+
+
+def _limits(model: ModelProto, sample: Feed) -> Limits:
+    data = sum(map(bytes_of, stored_tensors(model))) + size_of(list(sample.values()))
+    factor = SAMPLE_FACTOR if sample else 1
+    return Limits(factor * WORKING_BYTES + COPIES_OF_WEIGHTS * data, factor * MOST_OUTPUT_BYTES)
 
 
 def _draws(node: NodeProto, drawing: set[str]) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 import zipfile
+import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -17,7 +18,7 @@ from onnxloop.runtime.session import Feed
 
 Sample = FilePath | Mapping[str, Any]
 
-MOST_FREE_ELEMENTS = 1 << 22
+MOST_FREE_ELEMENTS, MOST_ELEMENTS = 1 << 22, 1 << 26  # in one generated input
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ def read_sample(sample: Sample | None, graph: GraphProto, pinned: Mapping[str, A
         try:
             with np.load(sample) as archive:
                 sample = {key.removeprefix("in:"): archive[key] for key in archive if not key.startswith("out:")}
-        except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
+        except (OSError, ValueError, TypeError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
             raise OnnxloopError(f"--sample: {sample} is not a readable .npz file") from error
     types = {value.name: value.type for value in graph.input}
     feed = {name: value for name, value in sample.items() if name not in pinned}
@@ -102,7 +103,7 @@ def read_sample(sample: Sample | None, graph: GraphProto, pinned: Mapping[str, A
         if types[name].HasField("tensor_type"):
             try:
                 feed[name] = np.asarray(value).astype(_dtype(types[name]), casting="same_kind")
-            except TypeError as error:
+            except (TypeError, ValueError) as error:
                 raise OnnxloopError(f"--sample: input {name!r} must have type {_dtype(types[name])}") from error
     return feed
 
@@ -154,8 +155,8 @@ def _generate(name: str, kind: TypeProto, recipe: Recipe, random: np.random.Gene
     dims = _shape(name, kind)
     shape = [recipe.sizes[dim] if isinstance(dim, Knob) else dim for dim in dims]
     fixed = math.prod(dim for dim in dims if isinstance(dim, int))
-    if math.prod(shape) > max(MOST_FREE_ELEMENTS, 32 * fixed):
-        raise TooLargeError
+    if math.prod(shape) > min(max(MOST_FREE_ELEMENTS, 32 * fixed), MOST_ELEMENTS):
+        raise TooLargeError(f"input {name!r} would have {math.prod(shape):,} elements")
     value = recipe.sizes.get(Knob(name, is_value=True))
     values = _values(_dtype(kind), shape, recipe, random) if value is None else np.full(shape, value)
     return np.asarray(values).astype(_dtype(kind))

@@ -11,7 +11,7 @@ from typing import Any
 from onnx import ModelProto
 
 from onnxloop.errors import OnnxloopError, one_line
-from onnxloop.files import library_path, save_model
+from onnxloop.files import SCRATCH, library_path, save_to_run, writing_to
 from onnxloop.record import Check, Device, LeftOut
 from onnxloop.runtime.check import suits_optimizer
 from onnxloop.runtime.session import Feed, Program, open_session
@@ -26,16 +26,17 @@ class Package:
     files: Mapping[str, bytes]
     library: str | None
     optimized: bool  # by ONNX Runtime, as it loads
+    data_folder: Path | None = None  # the weights of a large model stay where they are
 
     @classmethod
     def of(cls, model: ModelProto, library: bytes | None, suffix: str) -> "Package":
-        with tempfile.TemporaryDirectory(prefix="onnxloop-") as folder:
-            save_model(model, folder / _MODEL)
+        with writing_to(SCRATCH), tempfile.TemporaryDirectory(prefix="onnxloop-") as folder:
+            data_folder = save_to_run(model, folder / _MODEL)
             files = {path.name: path.read_bytes() for path in Path(folder).iterdir()}
         if library is None:
-            return cls(files, None, suits_optimizer(model))
+            return cls(files, None, suits_optimizer(model), data_folder)
         name = library_path(_MODEL, suffix).name
-        return cls(files | {name: library}, name, suits_optimizer(model))
+        return cls(files | {name: library}, name, suits_optimizer(model), data_folder)
 
     def open(self, device: str, threads: int, replay: bool) -> Any:
         try:
@@ -44,7 +45,8 @@ class Package:
                 for name, content in self.files.items():
                     Path(folder, name).write_bytes(content)
                 library = Path(folder, self.library) if self.library else None
-                return open_session(Program(folder / _MODEL, library, self.optimized, threads, device, replay))
+                program = Program(folder / _MODEL, library, self.optimized, threads, device, replay, self.data_folder)
+                return open_session(program)
         except OnnxloopError:
             raise
         except Exception as error:

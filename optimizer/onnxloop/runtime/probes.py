@@ -3,7 +3,6 @@
 import pickle
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import cycle
 from typing import Any
@@ -14,17 +13,20 @@ from onnx import GraphProto, TensorProto, numpy_helper
 from onnxloop.errors import OnnxloopError
 from onnxloop.protos import nested_graphs, nested_nodes
 from onnxloop.runtime.inputs import Inputs, Knob, Recipe, Style, TooLargeError, describe
-from onnxloop.runtime.runner import RunError, Runner
+from onnxloop.runtime.runner import RunError, Runner, TimeLimitError
 from onnxloop.runtime.session import Feed, Program
+from onnxloop.runtime.worker import size_of
 
 DISTINCT_SIZES = (3, 2, 5, 4, 7, 6)  # unequal, so that swapped axes show
 MINIMUM_SIZES = (32, 128, 512, 8, 64, 224, 256, 1024, 4096, 16000)  # for windows, strides and pooling
 LONG, VERY_LONG = 67, 301  # past any vector or block, and a multiple of none
 CHEAP_SECONDS = 0.008  # a long probe this quick is tried very long as well
-FIRST_RUN_SECONDS, SAMPLE_SECONDS = 10.0, 600.0
+FIRST_RUN_SECONDS, SAMPLE_SECONDS = 10.0, 120.0
 SEARCH_SECONDS = 20.0  # for finding any valid input
 VARIATION_SECONDS = 0.5  # of the original's run time, once FEWEST_PROBES are in hand
 FEWEST_PROBES, MOST_PROBES = 4, 48
+MOST_TIMEOUTS = 4  # then the search makes do with what it has
+MOST_KEPT_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Search:
         self._graph, self._runner, self._reference = graph, runner, reference
         self._inputs = Inputs(graph, sample)
         self._tried: set[int] = set()
-        self._first_error = ""
+        self._first_error, self._timeouts = "", 0
         self._probes: list[Probe] = []
 
     def probes(self) -> list[Probe]:
@@ -68,7 +70,9 @@ class Search:
 
     def _spent(self) -> bool:
         seconds = sum(probe.seconds for probe in self._probes)
-        return len(self._probes) >= (FEWEST_PROBES if seconds > VARIATION_SECONDS else MOST_PROBES)
+        kept = size_of([[*probe.feed.values(), *probe.expected] for probe in self._probes])
+        enough = FEWEST_PROBES if seconds > VARIATION_SECONDS or kept > MOST_KEPT_BYTES else MOST_PROBES
+        return len(self._probes) >= enough or self._timeouts >= MOST_TIMEOUTS
 
     def _keep(self, probe: Probe | None) -> None:
         if probe:
@@ -92,14 +96,16 @@ class Search:
 
     def _try(self, recipe: Recipe, timeout: float) -> Probe | None:
         """None if the original fails on these inputs, or they were tried before."""
-        with suppress(TooLargeError):
+        try:
             feed = self._inputs.feed(recipe)
             if (key := hash(pickle.dumps(feed))) not in self._tried:
                 self._tried.add(key)
-                try:
-                    return Probe(feed, *self._runner.run(self._reference, feed, timeout))
-                except RunError as error:
-                    self._first_error = self._first_error or f"on {describe(feed)}: {error}"
+                return Probe(feed, *self._runner.run(self._reference, feed, timeout))
+        except TooLargeError as error:
+            self._first_error = self._first_error or str(error)
+        except RunError as error:
+            self._first_error = self._first_error or f"on {describe(feed)}: {error}"
+            self._timeouts += isinstance(error, TimeLimitError)
         return None
 
 

@@ -8,7 +8,7 @@ import sys
 import threading
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO, NamedTuple, Self
 
 from onnxloop.errors import one_line
 from onnxloop.runtime import worker
@@ -22,8 +22,20 @@ class RunError(Exception):
     """ONNX Runtime refused, crashed or did not finish."""
 
 
+class TimeLimitError(RunError):
+    """It did not finish."""
+
+
+class Limits(NamedTuple):
+    """In bytes."""
+
+    memory: int
+    outputs: int
+
+
 class Runner:
-    def __init__(self) -> None:
+    def __init__(self, limits: Limits | None = None) -> None:
+        self._limits = limits
         self._start()
 
     def __enter__(self) -> Self:
@@ -34,6 +46,10 @@ class Runner:
 
     def load(self, program: Program) -> None:
         if program not in self._loaded:
+            if self._limits and not self._loaded:
+                self._ask(LOAD_SECONDS, "limit", *self._limits)
+            for other in list(self._loaded) if program.frugal else ():  # each session maps the weights anew
+                self.unload(other)
             self._ask(LOAD_SECONDS, "load", program)
             self._loaded.add(program)
 
@@ -48,6 +64,8 @@ class Runner:
         return self._ask(timeout, "run", program, feed)
 
     def race(self, programs: list[Program], feed: Feed, seconds: float, timeout: float) -> list[float]:
+        if len(programs) > 1 and any(program.frugal for program in programs):
+            return [self.race([program], feed, seconds / len(programs), timeout)[0] for program in programs]
         for program in programs:
             self.load(program)
         return self._ask(timeout, "race", programs, feed, seconds)
@@ -61,7 +79,7 @@ class Runner:
             reply = self._replies.get(timeout=timeout)
         except Empty:
             self._restart()
-            raise RunError(f"no result after {timeout:.0f} s") from None
+            raise TimeLimitError(f"no result after {timeout:.0f} s") from None
         if reply is None:
             raise RunError(f"ONNX Runtime crashed (exit status {self._restart()})")
         answer, error = reply

@@ -11,6 +11,8 @@ from onnxloop.runtime.devices import CPU_PROVIDER, CUDA_PROVIDER, require_cuda
 
 Feed = dict[str, Any]
 
+_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+
 
 @dataclass(frozen=True)
 class Program:
@@ -22,6 +24,8 @@ class Program:
     threads: int = 1  # 0 leaves the choice to ONNX Runtime
     device: str = "cpu"
     replay: bool = False  # capture a run as a CUDA graph
+    data_folder: Path | None = None  # where its side files are, if not beside it
+    frugal: bool = False  # little memory before speed: weights are used where they lie
 
 
 def open_session(program: Program) -> Any:
@@ -33,6 +37,15 @@ def open_session(program: Program) -> Any:
     options.add_session_config_entry("session.force_spinning_stop", "1")  # idle sessions leave the cores alone
     if not program.optimized:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if program.frugal:
+        options.add_session_config_entry("session.disable_prepacking", "1")
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+        # The default order makes all that depends on weights alone before it uses any of it.
+        options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+    source: str | bytes = str(program.path)
+    if program.data_folder:
+        source = program.path.read_bytes()
+        options.add_session_config_entry(_DATA_FOLDER, str(program.data_folder))
     if program.library:
         options.register_custom_ops_library(str(program.library.resolve()))
     providers: list[Any] = [CPU_PROVIDER]
@@ -40,7 +53,7 @@ def open_session(program: Program) -> Any:
         require_cuda()
         # TF32 is on by default, and rounds the operands of products to 10 bits.
         providers.insert(0, (CUDA_PROVIDER, {"use_tf32": 0, "enable_cuda_graph": int(program.replay)}))
-    session = ort.InferenceSession(str(program.path), options, providers=providers, enable_fallback=False)
+    session = ort.InferenceSession(source, options, providers=providers, enable_fallback=False)
     if program.device == "cuda" and CUDA_PROVIDER not in session.get_providers():
         raise OnnxloopError("CUDA is unavailable: ONNX Runtime's CUDA provider failed to start")
     return session

@@ -18,6 +18,7 @@ from onnxloop.runtime.session import Feed, Program, open_session, race
 class Sessions:
     def __init__(self) -> None:
         self._open: dict[Program, Callable[[Feed], list[Any]]] = {}
+        self._most_reply_bytes = sys.maxsize
 
     def load(self, program: Program) -> None:
         if program.replay:
@@ -28,15 +29,32 @@ class Sessions:
         else:
             self._open[program] = partial(open_session(program).run, None)
 
+    def limit(self, memory: int, reply: int) -> None:
+        """Bytes beyond which a request fails, so that a model that asks for a vast tensor takes nothing else down."""
+        self._most_reply_bytes = reply
+        if sys.platform == "linux":  # elsewhere this limit leaves out mapped memory
+            import resource
+
+            soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+            resource.setrlimit(resource.RLIMIT_DATA, (memory if soft < 0 else min(memory, soft), hard))
+
     def unload(self, program: Program) -> None:
         del self._open[program]
 
     def run(self, program: Program, feed: Feed) -> tuple[list[Any], float]:
         start = time.perf_counter()
-        return self._open[program](feed), time.perf_counter() - start
+        outputs, seconds = self._open[program](feed), time.perf_counter() - start
+        if (size := size_of(outputs)) > self._most_reply_bytes:
+            raise MemoryError(f"its outputs take {size >> 20} MiB, which is more than the check compares")
+        return outputs, seconds
 
     def race(self, programs: list[Program], feed: Feed, seconds: float) -> list[float]:
         return race([partial(self._open[program], feed) for program in programs], seconds)
+
+
+def size_of(value: Any) -> int:
+    """The bytes of the arrays in a value or a list of values."""
+    return sum(map(size_of, value)) if isinstance(value, list) else getattr(value, "nbytes", 0)
 
 
 def forward_messages(stream: BinaryIO, messages: SimpleQueue[Any]) -> None:
