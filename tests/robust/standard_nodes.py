@@ -27,8 +27,7 @@ from onnxloop.kernels.targets import host_target
 from onnxloop.kernels.toolchain import build_library
 from onnxloop.passes.pipeline import PASSES, Stage
 from onnxloop.passes.prepare import OLDEST_OPSET
-from onnxloop.protos import copy_of, names_of, nested_nodes
-from onnxloop.runtime.check import RANDOM_OPERATORS
+from onnxloop.protos import copy_of, names_of
 from onnxloop.runtime.compare import describe_difference, distance
 from onnxloop.runtime.runner import RunError, Runner
 from onnxloop.runtime.session import Program
@@ -45,6 +44,7 @@ class Case:
     name: str
     model: onnx.ModelProto
     feed: dict
+    expected: tuple = ()
     is_loop: bool = False
 
 
@@ -57,7 +57,7 @@ def standard_cases():
         for entry in model.opset_import:  # most operators are the same in the opset before
             entry.version = min(entry.version, NEWEST_OPSET)
         feed = dict(zip(names_of(model.graph.input), map(_as_array, test.data_sets[0][0]), strict=True))
-        cases.append(Case(test.name, model, feed))
+        cases.append(Case(test.name, model, feed, tuple(map(_as_array, test.data_sets[0][1]))))
     return cases
 
 
@@ -65,6 +65,13 @@ def _as_array(value):
     if isinstance(value, TensorProto):
         return numpy_helper.to_array(value)
     return np.asarray(value) if isinstance(value, np.generic) else value
+
+
+def _meets_standard(got, expected):
+    """Loosely: this only leaves out the tests that ONNX Runtime gets wrong."""
+    if not isinstance(expected, np.ndarray):
+        return True
+    return np.shape(got) == expected.shape and (expected.dtype.kind != "f" or distance(got, expected) < 100)
 
 
 def forms(case):
@@ -111,11 +118,9 @@ class Trial:
 
     def run(self, cases):
         results, programs = [], {}
-        for case in (form for standard in cases for form in forms(standard)):
+        for case in (form for standard in cases if self._passes(standard) for form in forms(standard)):
             if (expected := self._reference(case)) is None:
-                self.counts["not run by ONNX Runtime"] += 1
                 continue
-            self.counts["cases"] += 1
             try:
                 results.append((case, expected, "optimize", onnxloop.optimize(case.model, check=False).model, False))
                 for skip in {frozenset(), KEEP_IN_THE_LOOP if case.is_loop else frozenset()}:
@@ -124,7 +129,16 @@ class Trial:
                     programs |= kernels
             except Exception as error:
                 self.faults.append(f"{case.name}: raised {error!r}")
-        library = self._library(programs)
+        try:
+            library = self._library(programs)
+        except Exception as error:
+            if len(cases) == 1:
+                self.faults.append(f"{cases[0].name}: no library: {error!r}")
+            else:
+                self.run(cases[: len(cases) // 2])
+                self.run(cases[len(cases) // 2 :])
+            return
+        self.counts["cases"] += len({case.name for case, *_ in results})
         for case, expected, verb, model, has_kernels in results:
             self._compare(case, expected, verb, model, None)
             if has_kernels:
@@ -140,25 +154,29 @@ class Trial:
         path.write_bytes(build_library({variant: cpu_source(programs, variant)}, target))
         return path
 
-    def _outputs(self, model, feed, library=None):
+    def _outputs(self, model, feed, library=None, runs=1):
         onnx.save(model, path := self._folder / "model.onnx")
         program = Program(path, library, optimized=False)
         try:
-            return self._runner.run(program, feed, SECONDS)[0]
+            return [self._runner.run(program, feed, SECONDS)[0] for _ in range(runs)]
         finally:
             self._runner.unload(program)
 
     def _reference(self, case):
-        if any(node.op_type in RANDOM_OPERATORS for node in nested_nodes(case.model.graph.node)):
-            return None
+        """None unless ONNX Runtime runs it, and gives the same twice: some operators draw, or update their weights."""
         try:
-            return self._outputs(case.model, case.feed)
+            first, second = self._outputs(case.model, case.feed, runs=2)
         except RunError:
             return None
+        return None if distance(first, second) else first
+
+    def _passes(self, case):
+        outputs = self._reference(case)
+        return outputs is not None and all(map(_meets_standard, outputs, case.expected))
 
     def _compare(self, case, expected, verb, model, library):
         try:
-            outputs = self._outputs(model, case.feed, library)
+            (outputs,) = self._outputs(model, case.feed, library)
         except RunError as error:
             self.faults.append(f"{case.name}: {verb}: {error}")
             return
