@@ -1,0 +1,104 @@
+"""Operators whose positions are data, and diagonals."""
+
+import functools
+
+from onnxloop.graph.ir import Value, constant
+from onnxloop.graph.scalar import INT64
+from onnxloop.graph.symbolic import maximum, minimum
+from onnxloop.ops.builder import Builder
+from onnxloop.ops.table import UnknownError, known_ints, wrap_axis
+from onnxloop_converters.blocks.formulas import Term
+from onnxloop_converters.blocks.tensors import as_int64, dim_of, iota, like, one_hot, rank_of, shape_of, with_shape
+from onnxloop_converters.tensorflow.operators.table import TABLE, Attrs, known_int, register, type_attr
+
+
+def _gather(build: Builder, x: Value, indices: Value, axis: int, batch: int) -> Value:
+    indices = as_int64(build, indices)
+    if not batch:
+        return build.op("Gather", x, indices, axis=axis)
+    axis, batch = wrap_axis(axis, rank_of(x)), batch if batch > 0 else batch + rank_of(indices)
+    taken = build.op("GatherND", build.move_axis(x, axis, batch), build.unsqueeze(indices, [-1]), batch_dims=batch)
+    skipped = range(rank_of(indices), indices.rank + axis - batch)  # the axes between the batch and `axis`
+    return build.transpose(
+        taken, [*range(batch), *skipped, *range(batch, indices.rank), *range(skipped.stop, taken.rank)]
+    )
+
+
+def _scatter(reduction: str, build: Builder, _: Attrs, x: Value, indices: Value, updates: Value) -> Value:
+    return build.op("ScatterND", x, as_int64(build, indices), updates, reduction=reduction)
+
+
+_SCATTERS = {
+    "TensorScatterUpdate": "none",
+    "TensorScatterAdd": "add",
+    "TensorScatterMax": "max",
+    "TensorScatterMin": "min",
+}
+TABLE.update({op: functools.partial(_scatter, reduction) for op, reduction in _SCATTERS.items()})
+TABLE.update(
+    Gather=lambda build, _, x, indices: _gather(build, x, indices, 0, 0),
+    GatherV2=lambda build, attrs, x, at, axis: _gather(build, x, at, known_int(axis), attrs.get("batch_dims", 0)),
+    ResourceGather=lambda build, attrs, x, at: _gather(build, x, at, *[attrs.get("batch_dims", 0)] * 2),
+    GatherNd=lambda build, _, x, indices: build.op("GatherND", x, as_int64(build, indices)),
+    TensorScatterSub=lambda build, attrs, x, at, new: _scatter("add", build, attrs, x, at, build.op("Neg", new)),
+    Where=lambda build, _, x: build.transpose(build.op("NonZero", x), [1, 0]),
+)
+
+
+@register("ScatterNd")
+def _scatter_into_zeros(build: Builder, attrs: Attrs, indices: Value, updates: Value, shape: Value) -> Value:
+    return _scatter("add", build, attrs, build.op("Expand", like(updates, 0), as_int64(build, shape)), indices, updates)
+
+
+@register("InvertPermutation")
+def _invert_permutation(build: Builder, _: Attrs, order: Value) -> Value:
+    if (known := order.ints) is not None:
+        return constant([known.index(position) for position in range(len(known))], order.dtype)
+    return build.op("ScatterElements", order, order, build.cast(iota(build, shape_of(order)[0]), order.dtype))
+
+
+@register("OneHot")
+def _one_hot(build: Builder, attrs: Attrs, labels: Value, depth: Value, on: Value, off: Value) -> Value:
+    return one_hot(build, labels, maximum(dim_of(build, depth), 0), off, on, attrs.get("axis", -1))
+
+
+@register("Unique")
+def _unique(build: Builder, attrs: Attrs, x: Value) -> list[Value]:
+    values, _, positions = build.node("Unique", [x], 3, sorted=0)
+    return [values, build.cast(with_shape(build, positions, shape_of(x)), type_attr(attrs, "out_idx"))]
+
+
+def _offsets(build: Builder, shape: tuple) -> Term:
+    """Each entry's column less its row."""
+    return Term(build, iota(build, shape[-1])) - Term(build, iota(build, shape[-2], 1))
+
+
+@register("MatrixBandPart")
+def _band(build: Builder, _: Attrs, x: Value, below: Value, above: Value) -> Value:
+    offsets = _offsets(build, shape_of(x))
+    lower, upper = (Term(build, build.cast(count, INT64)) for count in (below, above))
+    inside = (lower < 0)("Or", (-offsets)("LessOrEqual", lower))(
+        "And", (upper < 0)("Or", offsets("LessOrEqual", upper))
+    )
+    return Term(build, x).where(inside, 0).value
+
+
+def _require_main_diagonal(*options: Value) -> None:
+    offsets, *sizes = list(map(known_ints, options)) or [[0]]
+    if any(offsets) or any(size != [-1] for size in sizes):
+        raise UnknownError("only the main diagonal of a square matrix is supported")
+
+
+@register("MatrixDiag", "MatrixDiagV2", "MatrixDiagV3")
+def _matrix_diag(build: Builder, _: Attrs, diagonal: Value, *options: Value) -> Value:
+    _require_main_diagonal(*options[:3])
+    on_diagonal = _offsets(build, shape_of(diagonal)[-1:] * 2)("Equal", 0).value
+    return build.op("Where", on_diagonal, build.unsqueeze(diagonal, [-1]), options[3] if options else like(diagonal, 0))
+
+
+@register("MatrixDiagPart", "MatrixDiagPartV2", "MatrixDiagPartV3")
+def _matrix_diag_part(build: Builder, _: Attrs, x: Value, *options: Value) -> Value:
+    _require_main_diagonal(*options[:1])
+    *leading, rows, columns = shape_of(x)
+    positions = build.op("Mul", iota(build, minimum(rows, columns)), build.size(columns + 1))
+    return build.op("Gather", with_shape(build, x, (*leading, rows * columns)), positions, axis=-1)
