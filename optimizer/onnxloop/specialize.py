@@ -51,9 +51,7 @@ def _narrow_shapes(graph: GraphProto, shapes: Shapes) -> None:
     for name, dims in shapes.items():
         value = tensor_input(graph, name, "--shape")
         if any(dim == "" or (not isinstance(dim, str) and not 0 <= dim <= LONGEST_AXIS) for dim in dims):
-            raise OnnxloopError(
-                f"--shape: each dimension of {name!r} must be a name or a size of at least 0 and at most 2^48"
-            )
+            raise OnnxloopError(f"--shape: each dimension of {name!r} must be a name, or at least 0 and at most 2^48")
         declared = dims_of(value.type)
         if not _compatible(declared, dims):
             raise OnnxloopError(f"--shape: input {name!r} is declared {declared}, which {list(dims)} contradicts")

@@ -81,7 +81,7 @@ def test_missing_and_unloaded_external_data(external, tmp_path):
     with pytest.raises(OnnxloopError, match="not loaded"):
         onnxloop.convert(onnx.load(external, load_external_data=False))
     (tmp_path / "weights.onnx.data").unlink()
-    with pytest.raises(OnnxloopError, match="weights.onnx.data., which is missing"):
+    with pytest.raises(OnnxloopError, match=r"weights\.onnx\.data., which is missing"):
         onnxloop.convert(external)
 
 

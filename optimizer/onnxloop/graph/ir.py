@@ -274,7 +274,7 @@ class Graph(_ByIdentity, gs.Graph):
         self.parent: Node | None = None
         self.notes = onnx.GraphProto()  # doc string, metadata, sparse and overridable initializers
         self.spare: list[Value] = []  # defined here without a node: sparse and unread initializers
-        self.folded_bytes = 0  # of a main graph: what constant folding has added to the model
+        self.folded_bytes = self.unrolled_nodes = 0  # of a main graph: how much those rewrites have made so far
         self.set_inputs(inputs)
 
     def __repr__(self) -> str:

@@ -10,22 +10,24 @@ from onnxloop.graph.symbolic import symbols
 from onnxloop.ops.builder import Builder
 from onnxloop.passes.rewriting import Context
 
-_MOST_NODES = 500_000
+MOST_NODES = 500_000  # that all unrolled loops of a model may make together
 
 
 def unroll(loop: Loop, build: Builder, context: Context) -> None:
     trips, asked = loop.trips, context.settings.unroll and not context.settings.for_kernels
     if not asked and trips not in (0, 1):
         return
+    root, step_nodes = loop.graph.scopes()[-1], 1 + sum(1 for _ in loop.body.walk())
     if not isinstance(trips, int):
         context.declined(loop, "the number of steps is only known at run time")
-    elif trips * (1 + sum(1 for _ in loop.body.walk())) > _MOST_NODES:
+    elif trips > 1 and root.unrolled_nodes + trips * step_nodes > MOST_NODES:
         context.declined(loop, f"{trips} steps would make too many nodes")
     elif any(value.array is None for value in loop.body.spare):
         context.declined(loop, "the body has sparse initializers")
     elif not trips and not all(_has_empty_form(stack.stacked, build) for stack in loop.stacks):
         context.declined(loop, "it runs zero times, and the shape of an output is unknown")
     else:
+        root.unrolled_nodes += trips * step_nodes
         context.done(loop, "unrolled the loop")
         loop.replace_with(constant(trips), *_steps(loop, trips, build))
 
