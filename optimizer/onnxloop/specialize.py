@@ -86,14 +86,14 @@ def _set_dims(value: ValueInfoProto, dims: Sequence[int | str | None]) -> None:
 def _pin(model: ModelProto, name: str, given: Any) -> None:
     graph = model.graph
     value = tensor_input(graph, name, "--set")
-    array = _as_array(given, value)
+    array = pinned_array(given, value)
     graph.input.remove(value)
     _keep(graph.initializer, set(names_of(graph.initializer)) - {name})
     graph.initializer.append(numpy_helper.from_array(array, name))
     model.ir_version = max(model.ir_version, 4)  # before 4, every initializer had to be an input
 
 
-def _as_array(given: Any, value: ValueInfoProto) -> np.ndarray:
+def pinned_array(given: Any, value: ValueInfoProto) -> np.ndarray:
     """`given` (an array, a number or its text) with the input's type; one number fills a static shape."""
     dtype, dims = helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type), dims_of(value.type)
     try:

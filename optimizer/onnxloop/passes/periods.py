@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from onnxloop.graph.ir import TENSOR, Constant, Graph, Node
+from onnxloop.graph.ir import TENSOR, Graph, Node, Stored, Value, Weight
 from onnxloop.ops.elementwise import is_elementwise
 from onnxloop.ops.table import is_pure
 from onnxloop.passes.common import signature
@@ -40,8 +40,15 @@ def _label(node: Node) -> Hashable:
     values = [value for value in node.inputs + node.outputs if value]
     if node.bodies or not is_pure(node) or any(v.shape is None or v.dtype is None or v.type != TENSOR for v in values):
         return node
-    fixed = [x for at, x in enumerate(node.inputs) if isinstance(x, Constant) and not _may_vary(node, at)]
+    fixed = [x for at, x in enumerate(node.inputs) if _is_weight(x) and not _may_vary(node, at)]
     return signature(node), tuple((value.dtype, value.shape) for value in node.inputs + node.outputs), tuple(fixed)
+
+
+def _is_weight(value: Value) -> bool:
+    """Or what folding would have made one, had its operands not been on disk."""
+    operands = value.producer.inputs if value.producer else [value]
+    on_disk = any(isinstance(x, Stored) for x in operands)
+    return isinstance(value, Weight) or (on_disk and all(isinstance(x, Weight) for x in operands if x))
 
 
 def _may_vary(node: Node, position: int) -> bool:
