@@ -125,7 +125,7 @@ class Job:
         """A rejected result gets its report and no other file. `build` has what goes beside the model."""
         result.source, result.converted_sha256 = self._sources[0].path, self._converted_sha256
         result.read = self._files_read()
-        result.options = {name: value for name, value in self._options.items() if name != "progress"}
+        result.options = {name: value for name, value in self._options.items() if name not in ("progress", "memory")}
         result.gates = self._limits.judge(result, self._library_unchecked)
         result.status, result.error = failure_of(result)
         if result.status == Status.OK:

@@ -1,5 +1,6 @@
 """onnxloop as a pass of Olive. This is the only module that imports Olive."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -51,9 +52,13 @@ def package_config() -> dict[str, Any]:
     """Olive's list of passes with this one added, for `package_config=` or `--package-config`."""
     config = OlivePackageConfig.load_default_config().to_json()
     config["passes"][OnnxLoop.__name__] = {
-        "module_path": f"{__name__}.{OnnxLoop.__name__}",
+        "module_path": f"{__package__}.olive.{OnnxLoop.__name__}",
         "supported_providers": ["*"],
         "supported_accelerators": ["*"],
         "supported_precisions": ["*"],
     }
     return config
+
+
+if __name__ == "__main__":
+    print(json.dumps(package_config(), indent=2))
