@@ -143,7 +143,8 @@ def grad(model: Model, output: FilePath | None = None, **options: Unpack[keyword
 
     job = Job("grad", options, output)
     forward = job.read(model)
-    both = differentiate(forward, split_names(options["wrt"]), checkpoint=options.get("checkpoint", False))
+    checkpoint, feed_weights = options.get("checkpoint", False), options.get("feed_weights", False)
+    both = differentiate(forward, split_names(options["wrt"]), checkpoint, feed_weights)
     return job.deliver(Result("grad", both, Summary.of(both), Summary.of(forward)))
 
 

@@ -90,6 +90,7 @@ class Wrap(Reading, total=False):
 class Grad(Reading, total=False):
     wrt: Required[Names]
     checkpoint: bool
+    feed_weights: bool
 
 
 class Triton(Common, total=False):

@@ -40,11 +40,13 @@ def recurrent_model():
             <int64 zero = {0}, bool yes = {1}, float[4] w = {0.5, -0.3, 0.8, 0.1}> {
             shape = Shape(x)
             n = Gather(shape, zero)
-            [cell] h, y = Loop(n, yes, h0) <body = b (int64 i, bool c, float[4] s) => (bool go, float[4] t, float[4] o) {
+            [cell] h, y = Loop(n, yes, h0)
+            <body = b (int64 i, bool c, float[4] s) => (bool go, float[4] t, float[4] o) {
                 go = Identity(c)
                 row = Gather(x, i)
-                gate = Sigmoid(row)
-                scale = Exp(w)
+                centred = Sub(row, w)
+                gate = Sigmoid(centred)
+                scale = Cos(h0)
                 kept = Mul(s, scale)
                 sum = Add(kept, gate)
                 t = Sin(sum)

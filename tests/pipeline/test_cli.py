@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import onnx
 import pytest
@@ -73,6 +74,23 @@ def test_wrap(command):
     onnx.save(parse("g (float[2] x, float[2] h) => (float[2] o) { o = Add(x, h) }"), "step.onnx")
     assert command("wrap step.onnx -o out.onnx --slice x --state h=o")[0] == 0
     assert dims_of(onnx.load("out.onnx").graph.input[0].type) == ["T", 2]
+
+
+def test_grad(command):
+    assert command("grad model.onnx -o out.onnx --wrt x --wrt h0 --checkpoint")[0] == 0
+    assert [value.name for value in onnx.load("out.onnx").graph.output] == ["h", "hs", "x.grad", "h0.grad"]
+
+
+def test_a_converter_gets_the_signature(command, monkeypatch):
+    asked = []
+
+    def convert(path, outputs, signature):
+        asked.append(signature)
+        return running_sum()
+
+    monkeypatch.setattr("onnxloop.files.entry_points", lambda group: [SimpleNamespace(load=lambda: convert)])
+    record = json.loads(command("convert saved -o out.onnx --signature serve --json")[1])
+    assert asked == ["serve"] and record["converted_sha256"] == record["written"][0]["sha256"]
 
 
 def test_every_listed_pass_can_be_skipped(command):

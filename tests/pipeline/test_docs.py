@@ -13,7 +13,7 @@ def runnable(page):
     return [block for block in examples if not block.marker.startswith(("not run: ", "run by "))]
 
 
-@pytest.mark.parametrize("page", filter(runnable, PAGES))
+@pytest.mark.parametrize("page", list(filter(runnable, PAGES)))
 def test_examples_run(page, tmp_path, monkeypatch):
     furnish(tmp_path)
     monkeypatch.chdir(tmp_path)

@@ -19,10 +19,11 @@ def fates(history):
 
 def test_each_node_is_followed_to_its_fate(tmp_path):
     (loop,) = onnxloop.inspect(recurrent_model(), portable=True, html=tmp_path / "r.html").histories
-    moved = {"Identity": "removed", "Gather": "removed", "Sigmoid": "ahead", "Exp": "ahead", "Softplus": "behind"}
+    moved = dict.fromkeys(["Sub", "Sigmoid", "Cos"], "ahead") | {"Softplus": "behind"}
+    moved |= dict.fromkeys(["Identity", "Gather"], "removed")
     assert fates(loop) == moved | dict.fromkeys(["Mul", "Add", "Sin"], "kept") and not loop.compiled
     (loop,) = onnxloop.inspect(recurrent_model(), skip="hoist", html=tmp_path / "r.html").histories
-    assert loop.compiled and fates(loop)["Exp"] == fates(loop)["Sin"] == "fused"
+    assert loop.compiled and fates(loop)["Cos"] == fates(loop)["Sin"] == "fused"
 
 
 def test_a_loop_that_is_gone_names_the_pass(tmp_path):
@@ -42,7 +43,7 @@ def report(tmp_path_factory):
         for number, node in enumerate(graph.node):
             node.name = f"{NAME}{number}\0"
             node.input[:], node.output[:] = ([name + NAME for name in names] for names in (node.input, node.output))
-            if node.op_type == "Exp":
+            if node.op_type == "Cos":
                 node.op_type = "RandomUniformLike"
     path = tmp_path_factory.mktemp("page") / "report.html"
     onnxloop.optimize(model, html=path)

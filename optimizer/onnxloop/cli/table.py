@@ -81,6 +81,7 @@ OPTIONS = {
     "state": Option(STATES, "IN=OUT", "Feed an output to an input at the next step."),
     "wrt": Option(NAMES, "A,B", "The inputs or weights to differentiate with respect to."),
     "checkpoint": Option(FLAG, None, "Recompute steps, so that memory grows with the root of the length."),
+    "feed_weights": Option(FLAG, None, "Make the weights in --wrt optional inputs, for training."),
     "model_version": Option(COUNT, "N", "The version's folder; 1 by default."),
     "served_from": Option(TEXT, "PATH", "The repository's path on the server; by default its path here."),
     "outputs": Option(NAMES, "A,B", "Keep only these outputs or inner values.", MODEL),
