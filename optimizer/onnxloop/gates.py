@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from onnxloop.errors import OnnxloopError
+from rich.filesize import decimal
+
+from onnxloop.errors import OnnxloopError, one_line
 from onnxloop.options import bytes_of
-from onnxloop.record import Gate, Result, Status
+from onnxloop.record import Gate, Memory, Result, Status
 from onnxloop.rewriting import EVERY_REWRITE
 
 
@@ -29,6 +31,8 @@ class Limits:
         gates = [_check_gate(result, library_unchecked)] if self.check else []
         if self.speedup is not None:
             gates.append(_speed_gate(result, self.speedup))
+        if self.memory is not None:
+            gates.append(_memory_gate(result.memory or Memory(), self.memory))
         return gates
 
 
@@ -60,3 +64,14 @@ def _speed_gate(result: Result, least: float) -> Gate:
     return Gate(
         "min-speedup", speedup >= least, f"{speedup:,.2f}x the speed, where {least:g}x is required", least, speedup
     )
+
+
+def _memory_gate(memory: Memory, most: int) -> Gate:
+    if (after := memory.after) is None:
+        return Gate("max-memory", False, memory.reason, most)
+    if after.assumed:
+        return Gate("max-memory", False, f"give the sizes of {', '.join(after.assumed)} with --sample or --shape", most)
+    if after.unknown:
+        return Gate("max-memory", False, f"it cannot tell the size of {one_line(', '.join(after.unknown))}", most)
+    detail = f"a peak of {decimal(after.peak_bytes)}, where {decimal(most)} is allowed"
+    return Gate("max-memory", after.peak_bytes <= most, detail, most, after.peak_bytes)

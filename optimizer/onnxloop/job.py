@@ -10,9 +10,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from onnx import ModelProto
 
-from onnxloop.errors import OnnxloopError, RejectedError
+from onnxloop.errors import OnnxloopError, RejectedError, one_line
 from onnxloop.files import (
     FilePath,
     Source,
@@ -29,7 +30,7 @@ from onnxloop.options import bytes_of, require_keywords, require_known, split_na
 from onnxloop.passes import pipeline
 from onnxloop.passes.history import Historian
 from onnxloop.protos import fits_one_file
-from onnxloop.record import Device, Result, Status, Summary
+from onnxloop.record import Device, Memory, Result, Status, Summary
 from onnxloop.rewriting import Build, Rewriter
 from onnxloop.runtime.check import Checker
 from onnxloop.runtime.inputs import read_sample
@@ -126,6 +127,8 @@ class Job:
         result.source, result.converted_sha256 = self._sources[0].path, self._converted_sha256
         result.read = self._files_read()
         result.options = {name: value for name, value in self._options.items() if name not in ("progress", "memory")}
+        if self._page or self._options.get("memory") or self._limits.memory is not None:
+            result.memory = self._predict(result)
         result.gates = self._limits.judge(result, self._library_unchecked)
         result.status, result.error = failure_of(result)
         if result.status == Status.OK:
@@ -141,6 +144,18 @@ class Job:
             error.result = result
             raise error
         return result
+
+    def _predict(self, result: Result) -> Memory:
+        from onnxloop.passes.footprint import footprint
+
+        if result.device and result.device.name != "cpu":
+            return Memory(reason="only memory on the CPU is predicted")
+        shapes = {name: value.shape for name, value in self.sample.items() if isinstance(value, np.ndarray)}
+        self.progress("Predicting memory")
+        try:
+            return Memory(result.before and footprint(self._sources[-1].model, shapes), footprint(result.model, shapes))
+        except Exception as error:  # a checked model is not given up for the sake of a report
+            return Memory(reason=f"the prediction raised {type(error).__name__}: {one_line(error)}")
 
     def _write(self, result: Result, build: Build | None) -> None:
         if build and "emit_source" in self._options:

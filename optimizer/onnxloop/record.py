@@ -13,6 +13,7 @@ from onnxloop.provider.placement import Placement
 
 if TYPE_CHECKING:
     from onnxloop.passes.census import LoopFacts
+    from onnxloop.passes.footprint import Footprint
     from onnxloop.passes.history import LoopHistory
 
 
@@ -69,6 +70,13 @@ class Timing:
 
 
 @dataclass(frozen=True)
+class Memory:
+    before: "Footprint | None" = None
+    after: "Footprint | None" = None
+    reason: str = ""  # why there is no prediction
+
+
+@dataclass(frozen=True)
 class Gate:
     name: str  # of its option
     passed: bool
@@ -103,6 +111,7 @@ class Result:
     device: Device | None = None
     check: Check | None = None
     timing: Timing | None = None
+    memory: Memory | None = None
     gates: list[Gate] = field(default_factory=list)
     left_out: list[LeftOut] = field(default_factory=list)
     rewrites: list[Entry] = field(default_factory=list)

@@ -35,6 +35,28 @@ def test_speed_gate(command, monkeypatch, least, status):
     assert Path("out.onnx").exists() == (not status)
 
 
+@pytest.mark.parametrize(
+    ("extra", "status", "message"),
+    [
+        ("--sample long.npz --max-memory 10MB", 0, "is allowed"),
+        ("--sample long.npz --max-memory 700kB", 4, "where 700.0 kB is allowed"),  # the output alone is 800 kB
+        ("--shape x=100,2 --max-memory 700kB", 0, "is allowed"),
+        ("--max-memory 1GB", 4, "give the sizes of x"),
+        ("--shape x=100,2 --max-memory 1GB --device cuda", 4, "only memory on the CPU"),
+    ],
+)
+def test_memory_gate(command, extra, status, message):
+    np.savez("long.npz", x=floats(100_000, 2))
+    got, out, _ = command(f"optimize model.onnx -o out.onnx --no-check {extra}")
+    assert (got, Path("out.onnx").exists()) == (status, not status) and message in out
+
+
+def test_a_size_that_depends_on_data_misses_the_memory_gate():
+    model = parse("g (float[2] x, int64[1] n) => (float[?] y) { y = Tile(x, n) }")
+    with pytest.raises(onnxloop.RejectedError, match="cannot tell the size of y"):
+        onnxloop.inspect(model, portable=True, max_memory="1GB")
+
+
 def test_a_missed_gate_writes_only_the_report(command):
     for name in ("out.onnx", "out.kernels.so"):
         Path(name).write_text("earlier")

@@ -56,7 +56,17 @@ def test_run_fails_when_the_models_differ(command):
 def test_inspect_shows_the_loop_and_what_was_done(command):
     status, out, _ = command("inspect model.onnx --portable")
     assert status == 0
-    for text in ("Loop ", "carries", "float32[2]", "1 Tanh", "done"):
+    for text in (
+        "Loop ",
+        "carries",
+        "float32[2]",
+        "1 Tanh",
+        "done",
+        "keeps",
+        "Memory after",
+        "most live",
+        "peak memory",
+    ):
         assert text in out
 
 

@@ -12,6 +12,7 @@ from onnxloop.report import wording
 from onnxloop.report.drawing import FATES, draw, fate_after, fate_before
 from onnxloop.report.json_view import versions
 from onnxloop.report.markup import Content, tag
+from onnxloop.report.timeline import chart
 
 MOST_DRAWN_BOXES, MOST_DRAWN_LOOPS, MOST_OPEN_LOOPS, MOST_OBSTACLES = 400, 100, 3, 200
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
@@ -35,6 +36,7 @@ def render(result: Result) -> str:
         tag("header", tag("p.dim", f"onnxloop {result.command}"), tag("h1", name)),
         _overview(result),
         _section("What blocks further gains", _obstacles(result)),
+        _section("Memory", _memory(result)),
         _section("Loops", _loops(result)),
         _section("Outside loops", _done(entry for entry in result.rewrites if not entry.loop)),
         tag("footer.dim", ", ".join(f"{package} {version}" for package, version in versions().items())),
@@ -107,6 +109,25 @@ def _declined(result: Result) -> list[Entry]:
     """A loop that is gone, or is a kernel, has nothing left to gain from another rewrite."""
     finished = {history.name for history in result.histories if history.compiled or history.after is None}
     return [entry for entry in result.rewrites if not entry.done and entry.loop not in finished]
+
+
+def _memory(result: Result) -> Element | None:
+    sides = wording.footprints(result)
+    most = max((point.bytes for side in sides for point in side.timeline), default=0)
+    figures = [
+        tag(
+            f"figure.{'after' if side is sides[-1] else 'before'}",
+            tag("figcaption", tag("b", title.capitalize())),
+            chart(side.timeline, most) if side.timeline else None,
+            _facts(wording.peak_rows(side)),
+        )
+        for title, side in zip(wording.side_titles(result), sides, strict=False)
+    ]
+    return tag("div.sides", figures) if figures else None
+
+
+def _facts(rows: list[wording.Row]) -> Element:
+    return tag("dl", ([tag("dt", label), tag("dd", _lines(lines, 12))] for label, lines in rows))
 
 
 def _loops(result: Result) -> Content:

@@ -21,6 +21,8 @@ def show(result: Result, titled: bool = False) -> None:
         console.print(printable(f"\n{result.source}"), style="bold underline", soft_wrap=True)
     if result.command == "inspect":
         _show_loops(console, result)
+        for title, side in zip(wording.side_titles(result), wording.footprints(result), strict=False):
+            _show_section(console, f"Memory {title}", wording.peak_rows(side))
     if result.placement:
         _show_placement(console, result)
     console.print(_summary(result))
@@ -54,6 +56,7 @@ def _show_loops(console: Console, result: Result) -> None:
     for name in names:
         loop = facts.get(name) or remaining.get(name)
         rows = wording.loop_rows(loop) if loop else []
+        rows += wording.holding_rows(result, name)
         rows += wording.entry_rows(entry for entry in result.rewrites if entry.loop == name)
         if name in remaining:
             rows.append(("remains", [wording.operators(remaining[name].operators)]))

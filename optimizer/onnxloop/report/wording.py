@@ -7,7 +7,8 @@ from rich.filesize import decimal
 
 from onnxloop.journal import Entry
 from onnxloop.passes.census import LoopFacts
-from onnxloop.record import Check, Result, Timing
+from onnxloop.passes.footprint import Footprint, Held
+from onnxloop.record import Check, Memory, Result, Timing
 
 Line = tuple[str, str]  # a text and its style, which is the name of one in rich and of a class in the page
 Row = tuple[str, list[str]]
@@ -27,6 +28,8 @@ def summary_rows(result: Result) -> Iterator[Row]:
     if any(side.branches for side in sides):
         yield "ifs", [f"{side.branches:,}" for side in sides]
     yield "constants", [decimal(side.constant_bytes) for side in sides]
+    if predicted := footprints(result):
+        yield "peak memory", [decimal(side.peak_bytes) for side in predicted]
     if timing := result.timing:
         yield "time", [f"{time:,.3f} ms" for time in (timing.before_ms, timing.after_ms) if time is not None]
 
@@ -36,6 +39,8 @@ def verdict_lines(result: Result) -> Iterator[Line]:
         yield "Ran on " + ("CUDA." if device.name == "cuda" else f"the CPU. {device.reason}".strip()), ""
     if result.timing:
         yield _timing_line(result.timing), "bold"
+    if result.memory:
+        yield _memory_line(result.memory)
     for fault in result.left_out:
         yield f"Left out {fault.rewrite}: {fault.reason}", "yellow"
     if result.check:
@@ -63,6 +68,14 @@ def _timing_line(timing: Timing) -> str:
     return f"{subject} on {timing.inputs}, {threads}{caveat}."
 
 
+def _memory_line(memory: Memory) -> Line:
+    if (after := memory.after) is None:
+        return f"No memory prediction: {memory.reason}.", "yellow"
+    shapes = " ".join(f"{name}[{','.join(map(str, shape))}]" for name, shape in after.shapes.items())
+    advice = "; --sample or --shape gives other sizes" if after.assumed else ""
+    return f"Memory is predicted for {shapes or 'no inputs'}, beyond the inputs and weights{advice}.", "dim"
+
+
 def _check_line(check: Check) -> Line:
     if check.status == "passed":
         return f"Checked: same results on {check.probes} {'set' if check.probes == 1 else 'sets'} of inputs.", "green"
@@ -77,6 +90,34 @@ def loop_rows(loop: LoopFacts) -> list[Row]:
         rows.append(("depth", [str(loop.depth)]))
     lists = {"carries": loop.carries, "slices": loop.sliced, "stacks": loop.stacked, "captures": loop.captures}
     return [*rows, *(row for row in lists.items() if row[1]), ("per step", [operators(loop.operators)])]
+
+
+def footprints(result: Result) -> list[Footprint]:
+    """One for each of the `side_titles`, or none."""
+    return [side for side in (result.memory.before, result.memory.after) if side] if result.memory else []
+
+
+def peak_rows(side: Footprint) -> list[Row]:
+    rows = [("peak", [f"{decimal(side.peak_bytes)}, with {decimal(side.output_bytes)} of outputs"])]
+    if where := side.where:
+        loop = f" in {where.loop}" if where.loop and where.loop not in where.node else ""
+        rows.append(("most live", [f"{decimal(where.bytes)}, at {where.node}{loop}"]))
+    rows += [("made of", shortened(list(map(_held, side.values)), 5)), ("guessed", shortened(side.unknown, 5))]
+    return [row for row in rows if row[1]]
+
+
+def holding_rows(result: Result, name: str) -> list[Row]:
+    """What a loop holds on to: in the original, or else in the result."""
+    for loop in (loop for side in footprints(result) for loop in side.loops if loop.name == name):
+        rows = [("keeps", list(map(_held, loop.kept))), ("pins", list(map(_held, loop.pinned)))]
+        states, brief = (decimal(sum(held.bytes for held in part)) for part in (loop.alternating, loop.transient))
+        return [*(row for row in rows if row[1]), ("reuses", [f"{states} for states; {brief} dies within a step"])]
+    return []
+
+
+def _held(held: Held) -> str:
+    readers = f"needed by {', '.join(shortened(held.readers, 4))}" if held.readers else ""
+    return "; ".join(filter(None, [f"{held.name}: {decimal(held.bytes)}", held.reason, readers]))
 
 
 def entry_rows(entries: Iterable[Entry]) -> list[Row]:
