@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto
 
+from onnxloop import external
 from onnxloop.errors import OnnxloopError, RejectedError, one_line
 from onnxloop.files import (
     FilePath,
@@ -72,11 +73,13 @@ class Job:
         """The first model that is read is the subject, and the last is the original."""
         outputs = split_names(self._options.get("outputs", ()))
         source = read_model(model, outputs, self._options.get("signature"))
-        for path in filter(None, (self._output, self._page)):
-            require_writable(path, source)  # before the work, not after it
+        if self._output:
+            require_writable(self._output, source)  # before the work, not after it
+        if self._page:
+            require_writable(self._page, replace(source, converted=False))  # an earlier report may lie beside it
         if self._output and self._page and self._output.resolve() == self._page.resolve():
             raise OnnxloopError(f"--html: {self._page} is also the output")
-        if not self._sources and source.path and source.path.suffix != ".onnx" and fits_one_file(source.model):
+        if not self._sources and source.converted and fits_one_file(source.model):
             # Only a converter knows which files it read.
             self._converted_sha256 = hashlib.sha256(source.model.SerializeToString(deterministic=True)).hexdigest()
         narrowed = specialize(source.model, outputs, self.pins if pinned else {}, self._options.get("shape"))
@@ -153,7 +156,8 @@ class Job:
         shapes = {name: value.shape for name, value in self.sample.items() if isinstance(value, np.ndarray)}
         self.progress("Predicting memory")
         try:
-            return Memory(result.before and footprint(self._sources[-1].model, shapes), footprint(result.model, shapes))
+            before = footprint(self._sources[-1].model, shapes) if result.before else None
+            return Memory(before, footprint(result.model, shapes))
         except Exception as error:  # a checked model is not given up for the sake of a report
             return Memory(reason=f"the prediction raised {type(error).__name__}: {one_line(error)}")
 
@@ -167,8 +171,10 @@ class Job:
             beside = {library_path(self._output, build.suffix): build.library} if build else {}
             write_model(result.model, self._output, source, beside)
             result.output, result.library_path = self._output, next(filter(beside.get, beside), None)
-            external = (source.data_files or not fits_one_file(result.model)) and data.exists()
-            result.written[:0] = filter(None, (self._output, data if external else None, result.library_path))
+            side_file = (source.data_files or not fits_one_file(result.model)) and data.exists()
+            result.written[:0] = filter(None, (self._output, data if side_file else None, result.library_path))
+        elif self._command not in ("inspect", "run"):  # the caller is going to use the model
+            result.model = external.in_memory(result.model)
 
     def _files_read(self) -> list[Path]:
         paths = [path for source in self._sources for path in (source.path, *sorted(source.data_files)) if path]

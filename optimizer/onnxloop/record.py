@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from onnx import ModelProto
 
+from onnxloop import external
 from onnxloop.journal import Entry
 from onnxloop.protos import nested_nodes, stored_tensors
 from onnxloop.provider.placement import Placement
@@ -38,7 +39,7 @@ class Summary:
     def of(cls, model: ModelProto) -> "Summary":
         operators = [node.op_type for node in nested_nodes(model.graph.node)]
         loops = operators.count("Loop") + operators.count("Scan")
-        constants = sum(len(tensor.raw_data) or tensor.ByteSize() for tensor in stored_tensors(model))
+        constants = sum(map(external.bytes_of, stored_tensors(model)))
         return cls(len(operators), loops, operators.count("If"), constants)
 
 

@@ -3,6 +3,7 @@
 A comment on the line above a block changes what happens to it:
 
     <!-- not run: WHY -->       it is left out
+    <!-- needs: MODULE -->      it is left out unless that module is installed
     <!-- run by TEST -->        it needs another tool, and that test runs it
     <!-- first: COMMAND -->     this shell command runs before it
 """

@@ -98,7 +98,7 @@ def test_a_converter_gets_the_signature(command, monkeypatch):
         asked.append(signature)
         return running_sum()
 
-    monkeypatch.setattr("onnxloop.files.entry_points", lambda group: [SimpleNamespace(load=lambda: convert)])
+    monkeypatch.setattr("importlib.metadata.entry_points", lambda group: [SimpleNamespace(load=lambda: convert)])
     record = json.loads(command("convert saved -o out.onnx --signature serve --json")[1])
     assert asked == ["serve"] and record["converted_sha256"] == record["written"][0]["sha256"]
 
@@ -116,8 +116,8 @@ def test_every_listed_pass_can_be_skipped(command):
     [
         ("optimize absent.onnx -o out.onnx", "absent.onnx does not exist"),
         ("optimize text.onnx -o out.onnx", "not an ONNX model"),
-        ("optimize empty.onnx -o out.onnx", "not an ONNX model"),
-        ("optimize . -o out.onnx", "not an ONNX model"),
+        ("optimize empty.onnx -o out.onnx", "is empty"),
+        ("optimize . -o out.onnx", "is a folder"),
         ("optimize model.onnx -o model.onnx", "overwrite the input"),
         ("optimize model.onnx -o .", "is a folder"),
         ("convert model.onnx -o text.onnx/out.onnx", "cannot write"),

@@ -1,5 +1,7 @@
 """The docs' examples run as written. Those of one page share a folder and their Python names."""
 
+from importlib.util import find_spec
+
 import pytest
 from doc_examples import ROOT, blocks_of, furnish, shell
 
@@ -9,8 +11,13 @@ PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").gl
 
 
 def runnable(page):
-    examples = [block for block in blocks_of(page) if block.language in ("sh", "python")]
-    return [block for block in examples if not block.marker.startswith(("not run: ", "run by "))]
+    return [block for block in blocks_of(page) if block.language in ("sh", "python") and not is_left_out(block.marker)]
+
+
+def is_left_out(marker):
+    if marker.startswith("needs: "):
+        return not find_spec(marker.removeprefix("needs: "))
+    return marker.startswith(("not run: ", "run by "))
 
 
 @pytest.mark.parametrize("page", list(filter(runnable, PAGES)))

@@ -68,7 +68,7 @@ def test_in_chromium(report):
         assert (requests, complaints, page.locator("script, img").count()) == ([report.as_uri()], [], 0)
         assert page.inner_text("h1") == NAME and NAME in page.inner_text(".loop summary")
         assert "it is random" in page.inner_text(".obstacles") and page.locator(".body .blocked").count() == 1
-        assert page.locator(".bar").count() == page.locator(".chart .peak").count() == 2
+        assert (page.locator(".bar").count(), page.locator(".chart .peak").count()) == (4, 2)
 
         fill = "shape => getComputedStyle(shape).fill"
         colours = {page.locator(f".body .{fate} rect").first.evaluate(fill) for fate in ("ahead", "behind", "kept")}

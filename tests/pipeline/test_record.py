@@ -37,7 +37,7 @@ def test_hashes_are_those_of_the_files(command):
     onnx.save(model, "large.onnx", save_as_external_data=True, location="weights")
     record = json.loads(command("convert large.onnx -o out.onnx --json")[1])
     files = record["read"] + record["written"]
-    assert [file["path"] for file in files] == ["large.onnx", "weights", "out.onnx", "out.onnx.data"]
+    assert [Path(file["path"]).name for file in files] == ["large.onnx", "weights", "out.onnx", "out.onnx.data"]
     for file in files:
         content = Path(file["path"]).read_bytes()
         assert (file["bytes"], file["sha256"]) == (len(content), hashlib.sha256(content).hexdigest())

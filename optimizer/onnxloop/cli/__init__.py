@@ -1,5 +1,6 @@
 """The command line: parses options, calls the API and shows its results."""
 
+import os
 import signal
 import sys
 
@@ -20,6 +21,7 @@ def main() -> None:
         if len(received) == 1:  # a second one must not cut the clean-up short
             raise KeyboardInterrupt
 
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin as NumPy loads
     earlier = {number: signal.signal(number, stop) for number in _STOPS}
     try:
         from onnxloop.cli.commands import app

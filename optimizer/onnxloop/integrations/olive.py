@@ -50,7 +50,7 @@ class OnnxLoop(Pass):
 
 def package_config() -> dict[str, Any]:
     """Olive's list of passes with this one added, for `package_config=` or `--package-config`."""
-    config = OlivePackageConfig.load_default_config().to_json()
+    config = json.loads(Path(OlivePackageConfig.get_default_config_path()).read_text(encoding="utf-8"))
     config["passes"][OnnxLoop.__name__] = {
         "module_path": f"{__package__}.olive.{OnnxLoop.__name__}",
         "supported_providers": ["*"],

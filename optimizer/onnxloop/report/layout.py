@@ -6,6 +6,7 @@ from itertools import pairwise
 from statistics import fmean
 
 _GAP, _SWEEPS = 10, 6
+_GRAVITY = 0.97  # keeps unconnected parts from drifting apart
 
 
 @dataclass(eq=False)
@@ -35,7 +36,7 @@ def arrange(reads: Sequence[Sequence[int]], widths: Sequence[float]) -> list[Spo
         _settle(row, order)
     for sweep in range(2 * _SWEEPS + 1):
         for row in rows[:: -1 if sweep % 2 else 1]:
-            _settle(row, {spot: fmean(near.x for near in _pulling(spot, sweep) or [spot]) for spot in row})
+            _settle(row, {spot: _GRAVITY * fmean(near.x for near in _pulling(spot, sweep) or [spot]) for spot in row})
     left = min((spot.x - spot.width / 2 for spot in spots), default=0)
     for spot in spots:
         spot.x -= left
@@ -61,7 +62,7 @@ def _depth_first(spots: list[Spot]) -> dict[Spot, float]:
     pending = [spot for spot in reversed(spots) if not spot.below]
     while pending:
         if (spot := pending.pop()) not in order:
-            order[spot] = len(order)
+            order[spot] = len(order) / len(spots)
             pending += reversed(spot.above)
     return order
 

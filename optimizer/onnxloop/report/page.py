@@ -1,9 +1,11 @@
 """The result as one HTML page, with no script and nothing to fetch."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from importlib.resources import files
 from xml.etree.ElementTree import Element, tostring
+
+from rich.filesize import decimal
 
 from onnxloop.journal import Entry
 from onnxloop.passes.history import Box, LoopHistory
@@ -61,23 +63,29 @@ def _overview(result: Result) -> Element:
     if result.status != Status.OK:
         lines.insert(0, (f"{result.status.capitalize()}.", "red.bold"))
     verdict = tag("ul.verdict", (tag(f"li.{style}", line) for line, style in lines))
-    return tag("section.overview", tag("div", _times(result), verdict), table)
+    return tag("section.overview", tag("div", _comparisons(result), verdict), table)
 
 
-def _times(result: Result) -> Element | None:
-    timing = result.timing
-    if not timing or not timing.before_ms:
-        return None
-    times, titles = (timing.before_ms, timing.after_ms), wording.side_titles(result)
+def _comparisons(result: Result) -> Iterator[Element]:
+    titles, timing, sides = wording.side_titles(result), result.timing, wording.footprints(result)
+    if timing and timing.before_ms:
+        times = [(time, f"{time:,.3f} ms") for time in (timing.before_ms, timing.after_ms)]
+        yield _bars(f"{timing.speedup:,.2f}x", "the speed", titles, times)
+    if len(sides) == 2 and sides[0].peak_bytes:
+        peaks = [(side.peak_bytes, decimal(side.peak_bytes)) for side in sides]
+        yield _bars(f"{peaks[1][0] / peaks[0][0]:,.1%}", "of the memory, predicted", titles, peaks)
+
+
+def _bars(figure: str, caption: str, titles: list[str], amounts: Sequence[tuple[float, str]]) -> Element:
     bars = [
         [
             tag("span.dim", title),
-            tag("span", tag(f"span.bar.{side}", style=f"width:{100 * time / max(times):.2f}%")),
-            tag("span.number", f"{time:,.3f} ms"),
+            tag("span", tag(f"span.bar.{side}", style=f"width:{amount / max(amounts)[0]:.2%}")),
+            tag("span.number", text),
         ]
-        for title, side, time in zip(titles, ("before", "after"), times, strict=True)
+        for title, side, (amount, text) in zip(titles, ("before", "after"), amounts, strict=True)
     ]
-    return tag("div.times", tag("strong", f"{timing.speedup:,.2f}x"), tag("div.bars", bars))
+    return tag("div.comparison", tag("p", tag("strong", figure), tag("span.dim", caption)), tag("div.bars", bars))
 
 
 def _obstacles(result: Result) -> Content:
