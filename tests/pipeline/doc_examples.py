@@ -5,7 +5,7 @@ A comment on the line above a block changes what happens to it:
     <!-- not run: WHY -->       it is left out
     <!-- needs: MODULE -->      it is left out unless that module is installed
     <!-- run by TEST -->        it needs another tool, and that test runs it
-    <!-- first: COMMAND -->     this shell command runs before it
+    <!-- first: COMMAND -->     this shell command runs before it; $REPOSITORY is the checkout
 """
 
 import os
@@ -68,7 +68,7 @@ def furnish(folder):
 
 def shell(script, folder, **variables):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    environment = os.environ | {"PATH": path} | variables
+    environment = os.environ | {"PATH": path, "REPOSITORY": str(ROOT)} | variables
     line = ["bash", "-e", "-o", "pipefail", "-c", script]
     done = subprocess.run(line, cwd=folder, env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, f"{script}\n{done.stdout}{done.stderr}"
