@@ -139,4 +139,4 @@ def test_bad_input_gives_one_line(command, line, message):
 def test_help_imports_nothing_heavy():
     line = [sys.executable, "-X", "importtime", "-m", "onnxloop", "--help"]
     done = subprocess.run(line, capture_output=True, text=True, check=True)
-    assert "optimize" in done.stdout and "numpy" not in done.stderr
+    assert "optimize" in done.stdout and not {"numpy", "rich"} & set(done.stderr.split())

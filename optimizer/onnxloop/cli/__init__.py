@@ -18,8 +18,7 @@ def main() -> None:
 
     def stop(number: int, _: object) -> None:
         received.append(signal.Signals(number))
-        if len(received) == 1:  # a second one must not cut the clean-up short
-            raise KeyboardInterrupt
+        raise KeyboardInterrupt
 
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin as NumPy loads
     earlier = {number: signal.signal(number, stop) for number in _STOPS}

@@ -15,6 +15,7 @@ from rich.text import Text
 from onnxloop import api
 from onnxloop.cli import complain
 from onnxloop.errors import OnnxloopError, RejectedError, one_line, printable
+from onnxloop.files import writing_to
 from onnxloop.options import keywords_of
 from onnxloop.record import Result, Status
 from onnxloop.report import json_view, terminal
@@ -84,10 +85,11 @@ def run(tasks: list[Task]) -> int:
     for task in tasks:
         prefix = f"{printable(str(task.model))}: " if several else ""
         result, made = _attempt(task, prefix)
-        if task.json:
-            json_view.show(result)
-        elif made:
-            terminal.show(result, titled=several)
+        with writing_to("standard output"):
+            if task.json:
+                json_view.show(result)
+            elif made:
+                terminal.show(result, titled=several)
         if result.error:
             unwritten = "; no model was written" if made and "output" in task.options else ""
             complain(f"{prefix}{result.error}{unwritten}")

@@ -12,16 +12,20 @@ from onnxloop.cli.table import OPTIONS
 from onnxloop.options import KEYWORDS, keywords_of
 
 app = typer.Typer(
-    help="The loop compiler for ONNX.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+    help="The loop compiler for ONNX.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # importing rich would double the time of --help
 )
 
 _FILE = typer.Option("-o", "--output", metavar="OUT.onnx", help="The file to write; for several models, a folder.")
 _FOLDER = typer.Option("-o", "--output", metavar="REPOSITORY/NAME", help="The model's folder in the repository.")
 _VERBS = {
     "optimize": ("Rewrite a model's loops with standard operators only.", _FILE),
-    "compile": ("Optimize a model, and compile its loops into a library for ONNX Runtime.", _FILE),
-    "inspect": ("Show each loop: what it carries, what is done to it, and what prevents more.", None),
-    "run": ("Prepare a model for CUDA or the CPU and time it, or compare it with another.", None),
+    "compile": ("Compile a model's loops into a library for ONNX Runtime.", _FILE),
+    "inspect": ("Show each loop, what is done to it, and what prevents more.", None),
+    "run": ("Time a model on CUDA or the CPU, or compare it with another.", None),
     "convert": ("Translate a model to ONNX, without rewriting it.", _FILE),
     "wrap": ("Turn a one-step model into a whole-sequence model.", _FILE),
     "grad": ("Add a model's backward pass.", _FILE),
@@ -59,7 +63,7 @@ def _parameter(name: str, kind: Any, info: Any, default: Any = Parameter.empty) 
 def _option(name: str) -> Parameter:
     """None stands for an option that is not given, which a file may then give."""
     option = OPTIONS[name]
-    info = typer.Option(_flag(name), metavar=option.metavar, help=option.help, rich_help_panel=option.panel)
+    info = typer.Option(_flag(name), metavar=option.metavar, help=option.help)
     return _parameter(name, option.kind.typed | None, info, None)
 
 

@@ -59,15 +59,12 @@ PINS = Kind(list[str], (dict, list), "NAME=VALUE", _pins)
 STATES = Kind(list[str], (dict, list), "NAME=VALUE", _states)
 SHAPES = Kind(list[str], (dict, list), "NAME=VALUE", _shapes)
 
-MODEL, REWRITES, RUNNING, GATES, REPORTS = "The model", "Rewriting", "Checking and running", "Gates", "Reports"
-
 
 @dataclass(frozen=True)
 class Option:
     kind: Kind
     metavar: str | None
     help: str
-    panel: str | None = None
 
     def read(self, value: Any, where: str) -> Any:
         try:
@@ -84,27 +81,27 @@ OPTIONS = {
     "feed_weights": Option(FLAG, None, "Make the weights in --wrt optional inputs, for training."),
     "model_version": Option(COUNT, "N", "The version's folder; 1 by default."),
     "served_from": Option(TEXT, "PATH", "The repository's path on the server; by default its path here."),
-    "outputs": Option(NAMES, "A,B", "Keep only these outputs or inner values.", MODEL),
-    "set": Option(PINS, "NAME=VALUE", "Pin an input and remove it.", MODEL),
-    "shape": Option(SHAPES, "NAME=1,T,80", "Narrow an input's shape.", MODEL),
-    "signature": Option(TEXT, "NAME", "The signature of a SavedModel.", MODEL),
-    "library": Option(PATH, "FILE", "The model's kernel library.", MODEL),
-    "skip": Option(NAMES, "A,B", "Leave out these passes; `onnxloop passes` lists them.", REWRITES),
-    "unroll": Option(FLAG, None, "Remove loops whose trip count is known.", REWRITES),
-    "small": Option(FLAG, None, "Keep re-rolled loops even where unrolled is faster.", REWRITES),
-    "memory_budget": Option(SIZE, "SIZE", "Past this, batch work in blocks of steps; 64MiB by default.", REWRITES),
-    "portable": Option(FLAG, None, "Show what optimize does instead of compile.", REWRITES),
-    "target": Option(TEXT, "OS-CPU", "linux-x86_64, linux-arm64, macos-arm64 or windows-x86_64.", REWRITES),
-    "device": Option(TEXT, "cpu|cuda", "Where it is to run: cpu by default, but `run` tries cuda first.", RUNNING),
-    "sample": Option(PATH, "DATA.npz", "Inputs to check, time and predict memory with.", RUNNING),
-    "check": Option(FLAG, None, "Skip the comparison with the original, and the timing.", RUNNING),
-    "against": Option(PATH, "MODEL", "Compare results and time with this model.", RUNNING),
-    "as_is": Option(FLAG, None, "Do not compile it. --library and --against imply this.", RUNNING),
-    "threads": Option(COUNT, "N", "ONNX Runtime's intra-op threads; 1 by default.", RUNNING),
-    "require_check": Option(FLAG, None, "Fail unless the check ran in full and passed.", GATES),
-    "min_speedup": Option(NUMBER, "X", "Fail unless it is X times as fast as the original.", GATES),
-    "max_memory": Option(SIZE, "SIZE", "Fail if the predicted peak memory is above this.", GATES),
-    "emit_source": Option(PATH, "DIR", "Also write the generated source here.", REPORTS),
-    "html": Option(PATH, "OUT.html|DIR", "Also write a report as one HTML page.", REPORTS),
-    "json": Option(FLAG, None, "Print one JSON record for each model instead of tables.", REPORTS),
+    "outputs": Option(NAMES, "A,B", "Keep only these outputs or inner values."),
+    "set": Option(PINS, "NAME=VALUE", "Pin an input and remove it."),
+    "shape": Option(SHAPES, "NAME=1,T,80", "Narrow an input's shape."),
+    "signature": Option(TEXT, "NAME", "The signature of a SavedModel."),
+    "library": Option(PATH, "FILE", "The model's kernel library."),
+    "skip": Option(NAMES, "A,B", "Leave out these passes; `onnxloop passes` lists them."),
+    "unroll": Option(FLAG, None, "Remove loops whose trip count is known."),
+    "small": Option(FLAG, None, "Keep re-rolled loops even where unrolled is faster."),
+    "memory_budget": Option(SIZE, "SIZE", "Past this, batch work in blocks of steps; 64MiB by default."),
+    "portable": Option(FLAG, None, "Show what optimize does instead of compile."),
+    "target": Option(TEXT, "OS-CPU", "linux-x86_64, linux-arm64, macos-arm64 or windows-x86_64."),
+    "device": Option(TEXT, "cpu|cuda", "Where it is to run: cpu by default, but `run` tries cuda first."),
+    "sample": Option(PATH, "DATA.npz", "Inputs to check, time and predict memory with."),
+    "check": Option(FLAG, None, "Skip the comparison with the original, and the timing."),
+    "against": Option(PATH, "MODEL", "Compare results and time with this model."),
+    "as_is": Option(FLAG, None, "Do not compile it. --library and --against imply this."),
+    "threads": Option(COUNT, "N", "ONNX Runtime's intra-op threads; 1 by default."),
+    "require_check": Option(FLAG, None, "Fail unless the check ran in full and passed."),
+    "min_speedup": Option(NUMBER, "X", "Fail unless it is X times as fast as the original."),
+    "max_memory": Option(SIZE, "SIZE", "Fail if the predicted peak memory is above this."),
+    "emit_source": Option(PATH, "DIR", "Also write the generated source here."),
+    "html": Option(PATH, "OUT.html|DIR", "Also write a report as one HTML page."),
+    "json": Option(FLAG, None, "Print one JSON record for each model instead of tables."),
 }

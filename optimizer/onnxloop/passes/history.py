@@ -91,7 +91,8 @@ class Historian:
 
 def _picture(loop: Loop) -> Picture:
     """Without what no result needs: a pass may leave its leftovers to `dead-code`, and still deserves the credit."""
-    results = [(f"next {number}", carry.next) for number, carry in enumerate(loop.carries, 1)]
+    carries = [carry for carry in loop.carries if carry.next is not carry.current]  # the others are as good as captured
+    results = [(f"next {number}", carry.next) for number, carry in enumerate(carries, 1)]
     results += [("stack", stack.element) for stack in loop.stacks]
     if loop.proceed.graph is loop.body:
         results.append(("go on?", loop.proceed))
@@ -109,7 +110,7 @@ def _picture(loop: Loop) -> Picture:
         picture.append((replace(box, reads=tuple(sources)), node))
 
     inputs = [("step", loop.index)] + [("row", part.element) for part in loop.slices]
-    for label, value in inputs + [(f"state {number}", carry.current) for number, carry in enumerate(loop.carries, 1)]:
+    for label, value in inputs + [(f"state {number}", carry.current) for number, carry in enumerate(carries, 1)]:
         if value in needed:
             add(Box(label, describe(value)), None, [], [value])
     for node in reversed(nodes):

@@ -24,6 +24,7 @@ _MOVES = {
     "last-values": "behind",
 }
 _ROW, _HEIGHT, _LETTER, _MARGIN, _LONGEST_LABEL = 42, 20, 6.7, 4, 20
+_HALF_PAGE = 560
 _LEAST_SCALE = 0.6  # a drawing that would have to be smaller scrolls
 
 
@@ -47,7 +48,7 @@ def draw(boxes: list[Box], after: bool, obstacles: Mapping[str, str]) -> Element
     edges = [_edge(spot, lower) for spot in spots for lower in spot.below]
     shapes = [_shape(*parts, after, obstacles) for parts in zip(boxes, labels, spots, strict=False)]
     return tag(
-        "svg.body",
+        "svg.body.wide" if width > _HALF_PAGE / _LEAST_SCALE else "svg.body",
         tag("path.edges", d="".join(edges)),
         shapes,
         viewBox=f"{-_MARGIN} {-_MARGIN} {width:.0f} {height}",

@@ -95,7 +95,7 @@ def _obstacles(result: Result) -> Content:
     for entry in _declined(result):
         nodes.setdefault((entry.loop, entry.rewrite, entry.detail), []).append(entry.node)
     left = [history for history in result.histories if history.after is not None and not history.compiled]
-    remark = tag("p", _remark(left))
+    remark = tag("p", _remark(left)) if left or (result.after and not result.after.loops) else None
     if not nodes:
         return [remark, tag("p.dim", "No rewrite was declined outside kernels.")]
     rows = [
