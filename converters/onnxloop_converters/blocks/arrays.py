@@ -62,6 +62,9 @@ class TensorArray:
         position = dim_of(build, index)
         if grow and position == self.length:
             return self.append(build, value)
+        if (position, self.length) == (0, 1):  # Keras keeps a layer's last output in a list of one
+            array, parts = self._admit(build, build.unsqueeze(value, [0]))
+            return array.on(parts)
         array = self.resized(build, maximum(self.length, position + 1)) if grow else self
         at = build.reshape(as_int64(build, index), (1,))
         return array.scatter(build, at, build.unsqueeze(value, [0]))
