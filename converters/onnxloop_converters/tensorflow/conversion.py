@@ -10,7 +10,7 @@ from onnxloop.errors import OnnxloopError
 from onnxloop.graph.ir import Constant, Graph, Node, Value
 from onnxloop.graph.loop import Loop
 from onnxloop.passes.frames import FRAME_OPS, REF_OPS
-from onnxloop.specialize import _as_array as pinned_array
+from onnxloop.specialize import pinned_array
 from onnxloop_converters.blocks import model
 from onnxloop_converters.blocks.table import blaming
 from onnxloop_converters.tensorflow.dropout import DROPOUT, mark_dropout
