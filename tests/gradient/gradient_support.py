@@ -4,11 +4,20 @@ import numpy as np
 import onnx
 
 from onnxloop.gradient import differentiate
+from onnxloop.journal import Journal, Settings
+from onnxloop.kernels.compiler import compile_model
 from support import assert_close, session
 
 
 def is_real(array):
     return isinstance(array, np.ndarray) and array.dtype.kind == "f"
+
+
+def compiled_session(model, folder):
+    compiled = compile_model(model, Settings(), Journal())
+    library = folder / f"kernels{compiled.suffix}"
+    library.write_bytes(compiled.library or b"")
+    return session(compiled.model, compiled.library and library)
 
 
 def with_weights_as_inputs(model, names):

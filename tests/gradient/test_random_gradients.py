@@ -1,0 +1,51 @@
+"""Gradients of random float64 loop programs match central differences, also after `optimize` and `compile`.
+
+ONNXLOOP_EXAMPLES=1000 tries more of them.
+"""
+
+from gradient_support import checked, compiled_session, seeds_for
+from hypothesis import given
+from hypothesis import strategies as st
+
+from random_programs import SIZES, programs
+from random_values import DOUBLE
+from support import assert_close, operators, optimized, session
+from test_random_programs import EXAMPLES, examples
+
+DOUBLE_PROGRAMS = programs().filter(lambda program: program.inputs[0].dtype == DOUBLE)
+
+
+def valid_feeds(program):
+    original = session(program.model)
+    for sizes in SIZES:
+        if 0 in sizes.values() and operators(program.model)["Scan"]:
+            continue  # scanning an empty tensor can crash ONNX Runtime
+        feed = program.feed(sizes)
+        try:
+            outputs = original.run(None, feed)
+        except Exception:
+            continue
+        yield feed, feed | seeds_for(program.model, outputs)
+
+
+def gradient_of(program, checkpoint):
+    tensors = [(value.name, value.dtype) for value in program.inputs]
+    tensors += [(tensor.name, tensor.data_type) for tensor in program.model.graph.initializer if tensor.dims]
+    pairs = list(valid_feeds(program))
+    wrt = [name for name, dtype in tensors if dtype == DOUBLE]
+    return checked(program.model, [feed for feed, _ in pairs], wrt, checkpoint=checkpoint), [both for _, both in pairs]
+
+
+@examples(EXAMPLES // 4)
+@given(program=DOUBLE_PROGRAMS, checkpoint=st.booleans())
+def test_optimized_gradients(program, checkpoint):
+    optimized(*gradient_of(program, checkpoint))
+
+
+@examples(EXAMPLES // 25)
+@given(program=DOUBLE_PROGRAMS, checkpoint=st.booleans())
+def test_compiled_gradients(tmp_path_factory, program, checkpoint):
+    model, feeds = gradient_of(program, checkpoint)
+    before, after = session(model), compiled_session(model, tmp_path_factory.mktemp("gradient"))
+    for feed in feeds:
+        assert_close(after.run(None, feed), before.run(None, feed))
