@@ -180,6 +180,8 @@ class Scatter(Operator):
         for size, wanted in zip(updates.shape, expected, strict=True):
             require_equal(tensors, size, wanted, "the updates do not fit the indices")
         combine = node.attrs.get("reduction", "none").replace("none", "")
+        if combine not in ("", "add", "mul", "max", "min"):  # it becomes the name of a C function
+            raise UnknownError(f"it combines updates with '{combine}'")
         return [tensors.scatter(data, expected, self.targets(node, tensors), tensors.read(updates), combine)]
 
     def derivative(self, node: Node, position: int, g: Term) -> Part:

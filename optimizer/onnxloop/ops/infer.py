@@ -88,6 +88,8 @@ def _infer_operator(node: Node) -> None:
         if any(value.shape is None or value.dtype is None for value in node.inputs if value):
             raise UnknownError("a rank is unknown")
         facts = list(zip(node.outputs, operator.shapes(node), operator.dtypes(node), strict=False))
+        if any(isinstance(size, int) and size < 0 for _, shape, _ in facts for size in shape):
+            raise UnknownError("it fails, so it stands in a branch that is not taken")
     except UnknownError:
         _record_all(node, _ask_onnx(node))
         return
