@@ -27,8 +27,8 @@ def find_program(path: Path) -> Path | None:
 
 
 def _in_folder(folder: Path) -> Path | None:
-    if (folder / OLD_NAME).is_file():
-        return folder / OLD_NAME
+    if old := next(filter(_is_program, (folder / OLD_NAME, folder / "model")), None):
+        return old
     files = [file for suffix in reversed(PROGRAM_SUFFIXES) for file in sorted(folder.glob(f"*{suffix}"))]
     programs = {file.stem: file for file in files if _is_program(file)}
     if len(programs) > 1:
@@ -46,4 +46,6 @@ def _is_program(path: Path) -> bool:
                 return b'"base_code"' in file.read(256) or path.with_suffix(".pdiparams").is_file()
         except OSError as error:
             raise OnnxloopError(f"cannot read {path}: {error.strerror}") from error
+    if path.name == "model":
+        return path.with_name("params").is_file()
     return path.name == OLD_NAME or path.suffix == ".pdmodel"

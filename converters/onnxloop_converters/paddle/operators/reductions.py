@@ -1,0 +1,169 @@
+"""Reductions, scans along an axis, sorting and matrix products."""
+
+import math
+
+import numpy as np
+
+from onnxloop.graph.ir import Value, constant
+from onnxloop.graph.symbolic import product
+from onnxloop.ops.builder import Builder
+from onnxloop.ops.table import UnknownError, wrap_axis
+from onnxloop_converters.blocks.formulas import Term
+from onnxloop_converters.blocks.tensors import like, matmul, rank_of, reduce, shape_of, top_k
+from onnxloop_converters.paddle.operators.layout import flat
+from onnxloop_converters.paddle.operators.signature import DType, Positions, dtype_of, known, op
+
+
+def _axes(x: Value, axes: Positions | None, everything: bool = False) -> list[int]:
+    return list(range(rank_of(x))) if everything or not axes or not rank_of(x) else known(axes)
+
+
+def _reduction(names: str, kind: str) -> None:
+    @op(names, "X dim|axis#", keepdim="keep_dim")
+    def translate(
+        build: Builder, x: Value, axes: Positions, *, keepdim: bool = False, reduce_all: bool = False, dtype: DType = -1
+    ) -> Value:
+        counts = kind == "ReduceSum" and x.dtype in (np.bool_, np.int32)
+        x = build.cast(x, dtype_of(dtype, np.int64 if counts else x.dtype))
+        return reduce(build, kind, x, _axes(x, axes, reduce_all), keepdim)
+
+
+_reduction("reduce_sum/sum", "ReduceSum")
+_reduction("reduce_mean/ mean", "ReduceMean")
+_reduction("reduce_max/max reduce_amax/amax reduce_any/any", "ReduceMax")
+_reduction("reduce_min/min reduce_amin/amin reduce_all/all", "ReduceMin")
+_reduction("reduce_prod/prod", "ReduceProd")
+_reduction("logsumexp", "ReduceLogSumExp")
+_reduction("frobenius_norm", "ReduceL2")
+
+
+@op("p_norm")
+def _p_norm(
+    build: Builder, x: Value, *, porder: float = 2, axis: int = -1, keepdim: bool = False, asvector: bool = False
+) -> Value:
+    def total(kind: str, term: Term) -> Term:
+        return Term(build, reduce(build, kind, term.value, _axes(x, [axis], asvector), keepdim))
+
+    size = Term(build, x)("Abs")
+    if porder == 0:
+        return total("ReduceSum", size("Sign")).value
+    if kind := {1: "ReduceSum", 2: "ReduceL2", math.inf: "ReduceMax", -math.inf: "ReduceMin"}.get(porder):
+        return total(kind, size).value
+    return total("ReduceSum", size("Pow", porder))("Pow", 1 / porder).value
+
+
+@op("norm", out="Out Norm")
+def _normalize(build: Builder, x: Value, *, axis: int, epsilon: float = 1e-10) -> tuple[Value, Value]:
+    norm = (Term(build, reduce(build, "ReduceSumSquare", x, [axis], True)) + epsilon)("Sqrt").value
+    return build.op("Div", x, norm), norm
+
+
+@op("squared_l2_norm")
+def _squared_norm(build: Builder, x: Value) -> Value:
+    return reduce(build, "ReduceSumSquare", flat(build, x), [0], True)
+
+
+@op("equal_all", "X Y")
+def _equal_all(build: Builder, x: Value, y: Value) -> Value:
+    def everywhere(inside: Builder, a: Value, b: Value) -> Value:
+        return reduce(inside, "ReduceMin", inside.op("Equal", a, b), range(rank_of(a)))
+
+    if rank_of(x) != rank_of(y):
+        return constant(False, bool)
+    alike = everywhere(build, build.op("Shape", x), build.op("Shape", y))
+    return build.choose(alike, lambda inside: [everywhere(inside, x, y)], lambda _: [constant(False, bool)])[0]
+
+
+def _extreme(names: str, kind: str) -> None:
+    @op(names, "X axis#")
+    def translate(
+        build: Builder, x: Value, axes: Positions, *, keepdims: bool = False, flatten: bool = False, dtype: DType = -1
+    ) -> Value:
+        if flatten or not rank_of(x):
+            found = build.reshape(build.op(kind, flat(build, x)), (1,) * x.rank * keepdims)
+        else:
+            found = build.op(kind, x, axis=known(axes)[0], keepdims=int(keepdims))
+        return build.cast(found, dtype_of(dtype, np.int64))
+
+
+_extreme("arg_max/argmax", "ArgMax")
+_extreme("arg_min/argmin", "ArgMin")
+
+
+@op("top_k/ top_k_v2/topk", "X K|k#", "Out Indices")
+def _top_k(build: Builder, x: Value, k: Positions, *, axis: int = -1, largest: bool = True) -> tuple[Value, ...]:
+    return tuple(top_k(build, x, k[0], axis, largest))
+
+
+@op("argsort", out="Out Indices")
+def _sort(build: Builder, x: Value, *, axis: int = -1, descending: bool = False) -> tuple[Value, ...]:
+    return tuple(top_k(build, x, build.size(shape_of(x)[axis]), axis, descending))
+
+
+@op("cumsum", "X axis#")
+def _cumsum(
+    build: Builder, x: Value, axes: Positions, *, flatten: bool = False, exclusive: bool = False, reverse: bool = False
+) -> Value:
+    x, axis = (flat(build, x), 0) if flatten or not rank_of(x) else (x, known(axes or [-1])[0])
+    return build.op("CumSum", x, constant(axis), exclusive=int(exclusive), reverse=int(reverse))
+
+
+@op("softmax")
+def _softmax(build: Builder, x: Value, *, axis: int = -1) -> Value:
+    return build.op("Softmax", x, axis=wrap_axis(axis, rank_of(x)))
+
+
+@op("log_softmax")
+def _log_softmax(build: Builder, x: Value, *, axis: int = -1) -> Value:
+    return build.op("LogSoftmax", x, axis=wrap_axis(axis, rank_of(x)))
+
+
+@op("matmul matmul_v2/ bmm mv", "X Y|Vec", transpose_x="trans_x transpose_X", transpose_y="trans_y transpose_Y")
+def _matmul(
+    build: Builder, x: Value, y: Value, *, transpose_x: bool = False, transpose_y: bool = False, alpha: float = 1
+) -> Value:
+    result = matmul(build, x, y, transpose_x and rank_of(x) > 1, transpose_y and rank_of(y) > 1)
+    return result if alpha == 1 else build.op("Mul", result, like(result, alpha))
+
+
+@op("mul/", "X Y")
+def _flattening_matmul(
+    build: Builder, x: Value, y: Value, *, x_num_col_dims: int = 1, y_num_col_dims: int = 1
+) -> Value:
+    rows, columns = shape_of(x)[:x_num_col_dims], shape_of(y)[y_num_col_dims:]
+    depth = product(y.shape[:y_num_col_dims])
+    left = x if x.rank == x_num_col_dims + 1 else build.reshape(x, (*rows, depth))
+    return build.reshape(build.op("MatMul", left, build.reshape(y, (depth, product(columns)))), rows + columns)
+
+
+@op("fc/", "Input W Bias")
+def _fully_connected(
+    build: Builder,
+    x: Value,
+    weights: Value,
+    bias: Value | None,
+    *,
+    in_num_col_dims: int = 1,
+    activation_type: str = "",
+    padding_weights: bool = False,
+) -> Value:
+    if padding_weights or activation_type not in ("", "relu"):
+        raise UnknownError("its weights are padded, or its activation is not relu")
+    y = _flattening_matmul(build, x, weights, x_num_col_dims=in_num_col_dims)
+    y = build.op("Add", y, bias) if bias else y
+    return build.op("Relu", y) if activation_type else y
+
+
+@op("dot", "X Y")
+def _dot(build: Builder, x: Value, y: Value) -> Value:
+    return reduce(build, "ReduceSum", build.op("Mul", x, y), [-1])
+
+
+@op("addmm", "Input X Y", alpha="Alpha", beta="Beta")
+def _addmm(build: Builder, base: Value, x: Value, y: Value, *, alpha: float = 1, beta: float = 1) -> Value:
+    return build.op("Gemm", x, y, base, alpha=float(alpha), beta=float(beta))
+
+
+@op("einsum", "Operands*")
+def _einsum(build: Builder, operands: list[Value], *, equation: str) -> Value:
+    return build.op("Einsum", *operands, equation=equation)
