@@ -15,7 +15,7 @@ from onnxloop.graph.symbolic import Dim, Shape, at_most, maximum
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.table import UnknownError, wrap_axis
 from onnxloop.passes.sequences import concatenated
-from onnxloop_converters.blocks.tensors import as_int64, dim_of, iota, shape_of, with_shape
+from onnxloop_converters.blocks.tensors import as_int64, dim_of, iota, pad, shape_of, with_shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,7 +86,7 @@ class TensorArray:
         parts = self.parts
         if not at_most(length, self.length):
             more = maximum(length - self.length, 0)
-            parts = [build.concat([part, build.full((more, *part.shape[1:]), 0, part.dtype)], 0) for part in parts]
+            parts = [pad(build, part, [(0, more), *[(0, 0)] * (part.rank - 1)]) for part in parts]
         if not at_most(self.length, length):
             parts = [build.slice(part, 0, 0, length) for part in parts]
         return replace(self.on(parts), length=length)
@@ -139,8 +139,6 @@ def differing_axes(a: Shape, b: Shape) -> tuple[int, ...]:
 
 
 def _widened(build: Builder, rows: Value, room: Shape) -> Value:
-    for axis in (axis + 1 for axis in differing_axes(rows.shape[1:], room)):
-        missing = (*rows.shape[:axis], room[axis - 1] - rows.shape[axis], *rows.shape[axis + 1 :])
-        zeros = build.full(tuple(maximum(size, 0) for size in missing), 0, rows.dtype)
-        rows = build.concat([rows, zeros], axis)
-    return rows
+    return pad(
+        build, rows, [(0, 0), *((0, maximum(full - n, 0)) for full, n in zip(room, rows.shape[1:], strict=True))]
+    )

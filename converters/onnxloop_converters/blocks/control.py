@@ -1,12 +1,14 @@
 """Loops and branches from callbacks that build their bodies. They carry tensors and tensor arrays."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from onnxloop.graph.ir import Graph, Node, Value, constant
 from onnxloop.graph.loop import UNLIMITED, Carry, Loop
-from onnxloop.graph.symbolic import Dim, Shape, symbols
+from onnxloop.graph.symbolic import Dim, symbols
 from onnxloop.ops.builder import Builder
+from onnxloop.ops.infer import _agreed as agreed
 from onnxloop.ops.infer import infer, record
 from onnxloop.ops.table import PartialShape, UnknownError
 from onnxloop_converters.blocks.arrays import TensorArray, differing_axes
@@ -42,13 +44,9 @@ def _alike(builders: list[Builder], pair: tuple[State, State]) -> Sequence[State
         _require_same_kind(a, b)
         return pair
     if a.blank and b.blank:
-        return a, b if a.element == b.element else replace(
-            b.shaped(builders[1], _seen(builders[1], a.element)), blank=True
-        )
-    if a.blank:
-        a = a.shaped(builders[0], _seen(builders[0], b.element))
-    if b.blank:
-        b = b.shaped(builders[1], _seen(builders[1], a.element))
+        return a, replace(_shaped_like(builders[1], b, a), blank=True)
+    a = _shaped_like(builders[0], a, b) if a.blank else a
+    b = _shaped_like(builders[1], b, a) if b.blank else b
     ragged = (*a.ragged, *b.ragged, *differing_axes(a.element, b.element))
     return a.padded(builders[0], ragged), b.padded(builders[1], ragged)
 
@@ -58,9 +56,9 @@ def _require_same_kind(a: State, b: State) -> None:
         raise UnknownError("a result has different types on different paths")
 
 
-def _seen(build: Builder, shape: Shape) -> Shape:
-    """`shape`, with 0 for the sizes that are not known here."""
-    return tuple(size if build.sees(size) else 0 for size in shape)
+def _shaped_like(build: Builder, blank: TensorArray, other: TensorArray) -> TensorArray:
+    """A size that is not known here starts at 0, and writing pads it."""
+    return blank.shaped(build, tuple(size if build.sees(size) else 0 for size in other.element))
 
 
 def _parts(states: Sequence[State]) -> list[Value]:
@@ -83,8 +81,7 @@ def while_loop(build: Builder, condition: Value, initials: Sequence[State], step
     return _LoopDrafts(build, build.scalar(condition), list(initials), step, name).finals()
 
 
-@dataclass
-class _Draft:
+class _Draft(NamedTuple):
     loop: Loop
     currents: list[State]
     nexts: list[State]
@@ -92,6 +89,8 @@ class _Draft:
 
 
 class _LoopDrafts:
+    """Starts from the facts of the first step, and weakens them until a step keeps them: a proof by induction."""
+
     def __init__(self, build: Builder, condition: Value, initials: list[State], step: Step, name: str):
         self.build, self.condition, self.initials, self.step, self.name = build, condition, initials, step, name
         self.counters: dict[int, int] = {}  # from a growing array to the state that counts its elements
@@ -103,9 +102,9 @@ class _LoopDrafts:
             first = not shapes
             shapes = shapes or [part.shape for part in _parts(self.initials)]
             draft = self._draft(shapes)
-            if self._prepare_arrays(draft, first):
+            if self._reform(draft) or (first and (self._settle_arrays(draft) or self._guess_counters(draft))):
                 shapes = []
-            elif (kept := self._kept(shapes, draft)) != shapes:
+            elif (kept := list(map(agreed, shapes, (part.shape for part in _parts(draft.nexts))))) != shapes:
                 shapes = kept
             elif not self._drop_false_counters(draft):
                 return self._place(draft)
@@ -122,91 +121,65 @@ class _LoopDrafts:
             record(part, initial.dtype, shape, kind=initial.type)
         currents = _states(self.initials, parts)
         for position, counter in self.counters.items():
-            lead = _count(self.initials[position]) - _count(self.initials[counter])
-            currents[position] = replace(currents[position], length=_count(currents[counter]) + lead)  # type: ignore
+            length = _count(currents[counter]) + _lead(self.initials, position, counter)
+            currents[position] = replace(_arrays(currents)[position], length=length)
         proceed, nexts = self.step(Builder(loop.body), list(currents))
         return _Draft(loop, currents, list(nexts), proceed)
 
-    def _kept(self, shapes: list[PartialShape | None], draft: _Draft) -> list[PartialShape | None]:
-        return [
-            None
-            if shape is None or part.shape is None or len(shape) != part.rank
-            else tuple(size if size == new else None for size, new in zip(shape, part.shape, strict=True))
-            for shape, part in zip(shapes, _parts(draft.nexts), strict=True)
-        ]
-
-    def _prepare_arrays(self, draft: _Draft, first: bool) -> bool:
-        """Give the initial arrays the form that a step leaves them in. Says whether any changed."""
-        before = list(self.initials)
+    def _reform(self, draft: _Draft) -> bool:
+        """Give each array one form before and after a step. Says whether an initial one had to change."""
+        before, inside = list(self.initials), Builder(draft.loop.body)
         for position, (initial, following) in enumerate(zip(before, draft.nexts, strict=True)):
             if not isinstance(initial, TensorArray) or not isinstance(following, TensorArray):
                 _require_same_kind(initial, following)
-            elif initial.blank and not following.blank:
-                self.initials[position] = initial.shaped(self.build, _seen(self.build, following.element))
-            elif following.blank and not initial.blank:
-                draft.nexts[position] = following.shaped(Builder(draft.loop.body), initial.element).padded(
-                    Builder(draft.loop.body), initial.ragged
-                )
-            elif not initial.blank:
-                current = draft.currents[position]
-                assert isinstance(current, TensorArray)
-                ragged = {*following.ragged, *differing_axes(current.element, following.element)}
-                if ragged - set(initial.ragged):
+            elif following.blank:
+                draft.nexts[position] = following.shaped(inside, initial.element).padded(inside, initial.ragged)
+            elif initial.blank:
+                self.initials[position] = _shaped_like(self.build, initial, following)
+            else:
+                element = _arrays(draft.currents)[position].element
+                if ragged := {*following.ragged, *differing_axes(element, following.element)} - set(initial.ragged):
                     self.initials[position] = initial.padded(self.build, tuple(ragged))
-                else:
-                    draft.nexts[position] = following.padded(Builder(draft.loop.body), initial.ragged)
-        changed = self.initials != before
-        if first and not changed:
-            return self._settle_arrays(draft) or self._guess_counters(draft)
-        return changed
+                draft.nexts[position] = following.padded(inside, initial.ragged)
+        return self.initials != before
 
     def _settle_arrays(self, draft: _Draft) -> bool:
-        """Where the first step broadcasts states and the second keeps their shapes, arrays may still be uniform."""
-        pairs = list(zip(self.initials, draft.nexts, strict=True))
-        open_arrays = [k for k, (a, _) in enumerate(pairs) if isinstance(a, TensorArray) and not (a.settled or a.blank)]
-        widened = any(isinstance(a, Value) and isinstance(b, Value) and a.shape != b.shape for a, b in pairs)
-        if not open_arrays or not widened:
+        """A state that only the first step broadcasts has no one shape, but what is written from it may have one."""
+        arrays = _arrays(self.initials)
+        later = [arrays.get(position, state) for position, state in enumerate(draft.nexts)]
+        shapes = [part.shape for part in _parts(later)]
+        unsettled = [position for position, array in arrays.items() if not (array.settled or array.blank)]
+        widened = shapes != [part.shape for part in _parts(self.initials)]
+        if not (unsettled and widened) or any(shape is None or not self.build.sees(*shape) for shape in shapes):
             return False
-        later = [part.shape for a, b in pairs for part in _parts([b if isinstance(a, Value) else a])]
-        if any(shape is None or not self.build.sees(*shape) for shape in later):
-            return False
-        second = self._draft(later)
-        stable = all(
-            a.shape == b.shape for a, b in zip(second.currents, second.nexts, strict=True) if isinstance(a, Value)
-        )  # type: ignore
-        uniform = [k for k in open_arrays if stable and not _is_ragged(second.nexts[k])]
+        second = self._draft(shapes)
         second.loop.remove()
+        written = _arrays(second.nexts)
+        if shapes != [part.shape for part in _parts([arrays.get(k, state) for k, state in enumerate(second.nexts)])]:
+            return False
+        uniform = [k for k in unsettled if not written[k].ragged and written[k].element == arrays[k].element]
         for position in uniform:
-            self.initials[position] = replace(self.initials[position], settled=True)  # type: ignore[type-var]
+            self.initials[position] = replace(arrays[position], settled=True)
         return bool(uniform)
 
     def _guess_counters(self, draft: _Draft) -> bool:
         """Suppose that an array which grows to hold a counter's position keeps pace with it: writes then append."""
-        counters = [
-            k
-            for k, values in enumerate(zip(self.initials, draft.currents, draft.nexts, strict=True))
-            if _counts(*values)
-        ]
+        courses = enumerate(zip(self.initials, draft.currents, draft.nexts, strict=True))
+        counters = [position for position, course in courses if _counts(*course)]
         guesses = {
             position: counter
-            for position, following in enumerate(draft.nexts)
+            for position, array in _arrays(draft.nexts).items()
             for counter in counters
-            if isinstance(following, TensorArray)
-            and position not in self.guessed
-            and symbols(_count(draft.currents[counter])) <= symbols(following.length)
+            if position not in self.guessed and symbols(_count(draft.currents[counter])) <= symbols(array.length)
         }
         self.counters |= guesses
         self.guessed |= set(guesses)
         return bool(guesses)
 
     def _drop_false_counters(self, draft: _Draft) -> bool:
-        def lead(states: Sequence[State], position: int, counter: int) -> Dim:
-            return _count(states[position]) - _count(states[counter])
-
-        false = [k for k, c in self.counters.items() if lead(draft.nexts, k, c) != lead(self.initials, k, c)]
-        for position in false:
-            del self.counters[position]
-        return bool(false)
+        guessed = self.counters
+        self.counters = {k: c for k, c in guessed.items() if _lead(draft.nexts, k, c) == _lead(self.initials, k, c)}
+        return self.counters != guessed
 
     def _place(self, draft: _Draft) -> list[State]:
         loop, currents = draft.loop, draft.loop.body.inputs[1:]
@@ -218,8 +191,8 @@ class _LoopDrafts:
         return [replace(state, settled=False) if isinstance(state, TensorArray) else state for state in results]
 
 
-def _is_ragged(state: State) -> bool:
-    return not isinstance(state, TensorArray) or bool(state.ragged)
+def _arrays(states: Sequence[State]) -> dict[int, TensorArray]:
+    return {position: state for position, state in enumerate(states) if isinstance(state, TensorArray)}
 
 
 def _count(state: State) -> Dim:
@@ -229,11 +202,14 @@ def _count(state: State) -> Dim:
     return count
 
 
-def _counts(*values: State) -> bool:
-    """Whether the initial, current and next value are those of a counter that goes up by one."""
-    if not all(isinstance(value, Value) and value.item is not None for value in values):
-        return False
-    return _count(values[2]) - _count(values[1]) == 1
+def _lead(states: Sequence[State], array: int, counter: int) -> Dim:
+    return _count(states[array]) - _count(states[counter])
+
+
+def _counts(initial: State, current: State, following: State) -> bool:
+    """Whether the state is a counter that goes up by one."""
+    numbers = all(isinstance(state, Value) and state.item is not None for state in (initial, current, following))
+    return numbers and _count(following) - _count(current) == 1
 
 
 def scan(
@@ -253,8 +229,8 @@ def scan(
     loop = Loop(build.size(steps), Graph(build.opset), name)
     loop.graph = build.graph
     states = [loop.add_carry(initial, initial.name).current for initial in initials]
-    order = (steps - 1, -1) if reverse else (0, 1)
-    rows = [loop.add_slice(build.rows(x, 0, *order, steps)) for x in sequences]
+    first, direction = (steps - 1, -1) if reverse else (0, 1)
+    rows = [loop.add_slice(build.rows(x, 0, first, direction, steps)) for x in sequences]
     infer(loop)
     nexts, outputs = step(Builder(loop.body), states, rows)
     loop.update(carries=[carry._replace(next=new) for carry, new in zip(loop.carries, nexts, strict=True)])

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 from onnxloop.graph.ir import Node, Value, constant
 from onnxloop.ops.builder import Builder
@@ -70,6 +71,10 @@ def elu(x: Term, alpha: float) -> Term:
     return (expm1(x) * alpha).where(x < 0, x)
 
 
+def selu(x: Term, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805) -> Term:
+    return elu(x, alpha) * gamma
+
+
 def asinh(x: Term) -> Term:
     size = x("Abs")
     return x("Sign") * log1p(size + size * size / ((size * size + 1)("Sqrt") + 1))
@@ -79,7 +84,7 @@ def _on_terms(formula: Callable[..., Term]) -> Callable[[Builder, Node], Value]:
     return lambda build, node: formula(*(Term(build, value) for value in node.inputs), **node.attrs).value
 
 
-_FORMULAS: dict[str, Callable[..., Term]] = {
+_FORMULAS: dict[str, Any] = {
     "Acosh": lambda x: (x + (x - 1)("Sqrt") * (x + 1)("Sqrt"))("Log"),
     "Asinh": asinh,
     "Atanh": lambda x: (log1p(x) - log1p(-x)) * 0.5,
@@ -89,7 +94,7 @@ _FORMULAS: dict[str, Callable[..., Term]] = {
     "HardSigmoid": lambda x, alpha=0.2, beta=0.5: (x * alpha + beta)("Clip", 0, 1),
     "LeakyRelu": lambda x, alpha=0.01: (x * alpha).where(x < 0, x),
     "Relu": lambda x: x("Max", 0),
-    "Selu": lambda x, alpha=1.6732632423543772, gamma=1.0507009873554805: elu(x, alpha) * gamma,
+    "Selu": selu,
     "Sinh": lambda x: (expm1(x) - expm1(-x)) * 0.5,
     "Softplus": softplus,
     "Softsign": lambda x: x / (x("Abs") + 1),

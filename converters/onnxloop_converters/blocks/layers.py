@@ -43,8 +43,9 @@ def conv(
 ) -> Value:
     """`weights` are [out, in / groups, *window]."""
     margins = margins_of(padding, shape_of(x)[2:], _spans(shape_of(weights)[2:], dilations), strides)
-    if (pads := _pads(margins)) is None:
-        x, pads = pad(build, x, [(0, 0), (0, 0), *margins]), [0] * 2 * len(margins)
+    if _pads(margins) is None:
+        x, margins = pad(build, x, [(0, 0), (0, 0), *margins]), [(0, 0)] * len(margins)
+    pads = _pads(margins)
     return build.op("Conv", x, weights, strides=list(strides), dilations=list(dilations), pads=pads, group=groups)
 
 

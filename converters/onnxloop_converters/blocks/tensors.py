@@ -9,9 +9,9 @@ import numpy as np
 
 from onnxloop.graph.ir import Constant, Value, constant
 from onnxloop.graph.scalar import BOOL, INT64
-from onnxloop.graph.symbolic import Dim, Shape, at_most
+from onnxloop.graph.symbolic import Dim, Shape, at_most, maximum, symbols
 from onnxloop.ops.builder import Builder
-from onnxloop.ops.table import UnknownError, known_ints, wrap_axis
+from onnxloop.ops.table import UnknownError, known_ints, replaced, wrap_axis
 
 Position = int | Value  # known now, or a one-element tensor
 _END = 2**63 - 1
@@ -107,6 +107,12 @@ def reduce(build: Builder, op: str, x: Value, axes: Sequence[int], keep: bool = 
     return build.reduce(op, x, axes, int(keep))
 
 
+def count_up_to(build: Builder, positions: Value) -> Dim:
+    """The length that a vector of positions needs: one more than the largest, or 0."""
+    listed = build.concat([constant([-1]), as_int64(build, positions)], 0)
+    return maximum(dim_of(build, reduce(build, "ReduceMax", listed, [0])) + 1, 0)
+
+
 def strided_slice(build: Builder, x: Value, index: Sequence[Position | slice | EllipsisType | None]) -> Value:
     """`x[index]` as in NumPy. The bounds of a slice are positions or None."""
     consumed = sum(item is not None and item is not ... for item in index)
@@ -160,9 +166,14 @@ def pad(build: Builder, x: Value, margins: Sequence[tuple[Dim, Dim]], mode: str 
             tail = [build.flip(build.slice(x, axis, size - after, size), axis)] if after != 0 else []
             x = build.concat([*head, x, *tail], axis)
         return x
-    pads = build.vector([pair[side] for side in (0, 1) for pair in margins])
+    pads = [pair[side] for side in (0, 1) for pair in margins]
     filler = [fill if isinstance(fill, Value) else like(x, fill)] if mode == "constant" else []
-    return build.op("Pad", x, pads, *filler, mode=mode)
+    if not (filler and symbols(*pads) and x.shape and all(at_most(0, size) for size in pads)):
+        return build.op("Pad", x, build.vector(pads), *filler, mode=mode)
+    for axis, pair in enumerate(margins):  # inference follows the sizes through Concat, and not through Pad
+        head, tail = ([build.expand(filler[0], replaced(x.shape, axis, size))] if size != 0 else [] for size in pair)
+        x = build.concat([*head, x, *tail], axis)
+    return x
 
 
 def one_hot(build: Builder, labels: Value, depth: Dim, off: Value, on: Value, axis: int = -1) -> Value:

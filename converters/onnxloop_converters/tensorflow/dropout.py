@@ -3,11 +3,9 @@
 y * Floor(keep + uniform),  y * Cast(uniform >= rate),  SelectV2(uniform >= rate, y, 0)   ->   _Dropout(y, ...)
 """
 
-from contextlib import suppress
 
 from onnxloop.graph.ir import Graph, Node, Value
-from onnxloop.ops.table import UnknownError
-from onnxloop_converters.tensorflow.schema import array_of
+from onnxloop_converters.tensorflow.tidying import number_in
 
 DROPOUT = "_Dropout"  # of the scaled tensor, the share that is kept or dropped, and the shape of the noise
 
@@ -53,10 +51,6 @@ def _noise_shape(noise: Value) -> Value | None:
 
 def _number(value: Value) -> float | None:
     if terms := _operands(value, 2, "Sub"):
-        a, b = (None if _operands(term, 2, "Sub") else _number(term) for term in terms)
+        a, b = map(number_in, terms)
         return None if a is None or b is None else a - b
-    if value.producer and value.producer.op == "Const":
-        with suppress(UnknownError, AttributeError, KeyError, ValueError, OverflowError):
-            tensor = value.producer.attrs["value"]
-            return None if tensor.tensor_shape.dim else array_of(tensor).item()
-    return None
+    return number_in(value)

@@ -7,6 +7,7 @@ from typing import Any
 from onnxloop.errors import OnnxloopError
 from onnxloop.graph.ir import Graph, Node, Value, constant
 from onnxloop.graph.loop import UNLIMITED, Carry, Loop
+from onnxloop.limits import MOST_NODES
 from onnxloop.passes.frames import group_frames
 from onnxloop.passes.frames_order import DATAFLOW_DOMAIN
 from onnxloop_converters.blocks.model import OPSET
@@ -15,12 +16,13 @@ from onnxloop_converters.tensorflow.schema import attributes_of
 
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 WHILES, IFS, CASES = ((op, f"Stateless{op}") for op in ("While", "If", "Case"))
+_CALLERS = (*CALLS, *WHILES, *IFS, *CASES)
 # They give their inputs back, at least when a model only infers.
 FORWARDED = (
     "CheckNumerics", "DebugGradientIdentity", "DeepCopy", "EnsureShape", "GuaranteeConst", "Identity", "IdentityN",
     "PreventGradient", "ReadVariableOp", "RefIdentity", "Snapshot", "StopGradient",
 )  # fmt: skip
-MOST_NODES, DEEPEST_CALL = 1_000_000, 64
+DEEPEST_CALL = 100
 
 # Inside a function, an output goes by the name of its argument. These have more than one.
 _ARGUMENTS = {
@@ -37,6 +39,7 @@ _ARGUMENTS = {
         "LSTMBlockCell BlockLSTM BlockLSTMV2": "i cs f o ci co h",
         "GRUBlockCell": "r u c h",
         "TensorArrayV3": "handle flow",
+        "TensorArrayGradV3": "grad_handle flow_out",
         "TensorArrayConcatV3": "value lengths",
         "TensorListConcat TensorListConcatV2": "tensor lengths",
         "TensorListPopBack": "output_handle tensor",
@@ -44,6 +47,13 @@ _ARGUMENTS = {
     for op in ops.split()
 }
 Port = tuple[str, int | None]  # a node's name and an output's position, or None for a control edge
+
+
+def _require_few(nodes: int) -> None:
+    if nodes > MOST_NODES:
+        raise OnnxloopError(
+            f"with its functions inlined the model has more than {MOST_NODES:,} nodes, which is the limit"
+        )
 
 
 class _Scope:
@@ -72,7 +82,7 @@ class Loader:
     def __init__(self, graph_def: Any):
         self.functions = {function.signature.name: function for function in graph_def.library.function}
         self.main = _Scope(graph_def.node, self.functions)
-        self.calls: list[str] = []
+        self.sizes: dict[str, int] = {}
         self.loaded = 0
 
     def load(self, results: Sequence[str], fed: Mapping[Port, Value] | None = None) -> Graph:
@@ -104,8 +114,7 @@ class Loader:
                     inputs[name] = [source(text, f"the node {prefix + name!r}") for text in references]
                     pending += inputs[name]
         self.loaded += sum(widths.values())
-        if self.loaded > MOST_NODES:
-            raise OnnxloopError(f"with its functions inlined, the model has over {MOST_NODES:,} tensors")
+        _require_few(self.loaded)
         graph, nodes = Graph(OPSET), {}
         for name, definition in scope.definitions.items():
             if name in inputs:
@@ -125,12 +134,24 @@ class Loader:
         group_frames(graph, controls)
         return graph
 
+    def _size(self, name: str, depth: int) -> int:
+        """The nodes of a function with its calls inlined, counted without inlining them."""
+        if depth > DEEPEST_CALL:
+            raise OnnxloopError(f"the function {name!r} is recursive, or called over {DEEPEST_CALL} levels deep")
+        if name in self.functions and name not in self.sizes:
+            nodes = self.functions[name].node_def
+            values = [
+                entry.value for node in nodes if node.op in _CALLERS for entry in node.attr if entry.key[:1] != "_"
+            ]
+            callees = [*(node.op for node in nodes), *(f.name for v in values for f in (v.func, *v.list.func))]
+            self.sizes[name] = len(nodes) + sum(self._size(f, depth + 1) for f in callees if f in self.functions)
+        return self.sizes.get(name, 0)
+
     def _call(self, name: str, arguments: Sequence[Value], caller: Node, into: Graph) -> list[Value]:
         """Append a function's nodes to a graph, and return its results."""
         if name not in self.functions:
             raise OnnxloopError(f"{caller.op} {caller.name!r} calls {name!r}, which the model does not have")
-        if name in self.calls or len(self.calls) >= DEEPEST_CALL:
-            raise OnnxloopError(f"the function {name!r} is recursive, or called over {DEEPEST_CALL} levels deep")
+        _require_few(self._size(name, 0))
         function = self.functions[name]
         # The arguments get values of their own, so that grouping the function's frames stays inside it.
         given = {argument.name: Value(argument.name) for argument in function.signature.input_arg}
@@ -140,9 +161,7 @@ class Loader:
         graph = self._flat(_Scope(function.node_def, self.functions), results + effects, given, {}, f"{caller.name}/")
         for parameter, argument in zip(given.values(), arguments, strict=True):
             parameter.replace_with(argument)
-        self.calls.append(name)
         self._expand(graph)
-        self.calls.pop()
         for node in graph.live_nodes():
             into.append(node)
         outputs = graph.outputs

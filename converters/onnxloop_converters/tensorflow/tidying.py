@@ -1,11 +1,15 @@
 """Edits of the loaded graph that leave only data flow, so that what the outputs need can be read off its edges."""
 
-from onnxloop.graph.ir import Graph, Node, Value, constant
-from onnxloop.graph.loop import Loop
-from onnxloop.passes.frames_order import DATAFLOW_DOMAIN
-from onnxloop_converters.blocks.table import blaming
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
 
-STACK_OPS = ("StackV2", "StackPushV2", "StackPopV2")
+from onnxloop.graph.ir import Graph, Value
+from onnxloop.graph.loop import Loop
+from onnxloop.ops.table import UnknownError
+from onnxloop.passes.known_branch import branches_of, is_if
+from onnxloop_converters.tensorflow.schema import array_of
+
 # They change state that later calls see, so they are needed, and unsupported, even where no output reads them.
 _MUTATIONS = ("Assign", "ResourceScatter", "ResourceApply", "ResourceStridedSliceAssign", "ScatterUpdate")
 
@@ -27,53 +31,30 @@ def capture_invariants(graph: Graph) -> None:
                     result.replace_with(first)
 
 
-Stacks = dict[Value, tuple[Value, Value]]  # from a handle to the list and the number of elements on it
-
-
-def thread_stacks(graph: Graph, stacks: Stacks) -> None:
-    """A stack, which pushes and pops change through its handle, becomes a list and a depth that loops carry."""
+def take_known_branches(graph: Graph, known: Callable[[Value], Any]) -> None:
+    """So that what only a training branch needs does not have to be supported. `known` gives a value or None."""
     pending, graph.nodes = graph.live_nodes(), []
-
-    def emit(op: str, *inputs: Value, **attrs: int) -> Value:
-        return graph.append(Node(op, inputs, [Value(node.name)], attrs, node.name, DATAFLOW_DOMAIN)).output
-
     for node in pending:
-        with blaming(f"{node.op} {node.name!r}"):
-            if node.op == "StackV2":
-                empty = emit("EmptyTensorList", constant(-1), constant(-1), element_dtype=node.attrs["elem_type"])
-                stacks[node.output] = empty, constant(0)
-            elif node.op == "StackPushV2":
-                (items, depth), pushed = stacks[node.inputs[0]], node.inputs[1]
-                items = emit("TensorListSetItem", items, depth, pushed, resize_if_index_out_of_bounds=True)
-                stacks[node.inputs[0]] = items, emit("AddV2", depth, constant(1))
-                node.replace_with(pushed)
-            elif node.op == "StackPopV2":
-                items, depth = stacks[node.inputs[0]]
-                stacks[node.inputs[0]] = items, (depth := emit("Sub", depth, constant(1)))
-                node.replace_with(emit("TensorListGetItem", items, depth, constant(-1)))
-            else:
-                graph.append(node)
-                if node.bodies:
-                    _thread_through(node, stacks)
+        for body in node.bodies:
+            take_known_branches(body, known)
+        if is_if(node) and (verdict := known(node.inputs[0])) is not None:
+            taken = branches_of(node)[not verdict]
+            for inner in taken.live_nodes():
+                graph.append(inner)
+            node.replace_with(*taken.outputs)
+        else:
+            graph.append(node)
 
 
-def _thread_through(node: Node, stacks: Stacks) -> None:
-    used = {inner.input(0) for inner in node.walk() if inner.op in STACK_OPS}
-    handles, inside = [handle for handle in stacks if handle in used], dict(stacks)
-    if isinstance(node, Loop):
-        carries = {handle: [node.add_carry(value) for value in stacks[handle]] for handle in handles}
-        inside |= {handle: (items.current, depth.current) for handle, (items, depth) in carries.items()}
-        thread_stacks(node.body, inside)
-        for handle, (items, depth) in carries.items():
-            node.set_next(items.current, inside[handle][0])
-            node.set_next(depth.current, inside[handle][1])
-            stacks[handle] = items.final, depth.final
-        return
-    for body in node.bodies:
-        thread_stacks(body, inside := dict(stacks))
-        body.set_outputs([*body.outputs, *(value for handle in handles for value in inside[handle])])
-    stacks |= {handle: (Value("items"), Value("depth")) for handle in handles}
-    node.set_outputs([*node.outputs, *(value for handle in handles for value in stacks[handle])])
+def number_in(value: Value) -> Any:
+    """The value of a scalar constant, or None."""
+    node = value.producer
+    if node and node.op == "PlaceholderWithDefault":
+        node = node.input(0).producer
+    if node and node.op == "Const" and not (tensor := node.attrs["value"]).tensor_shape.dim:
+        with suppress(UnknownError):
+            return array_of(tensor).item()
+    return None
 
 
 def needed_values(graph: Graph) -> set[Value]:

@@ -62,6 +62,8 @@ class _Recovery:
     def _guard(self, node: Node) -> None:
         if is_op(node, "Merge"):
             guards = self._merged(node)
+        elif is_op(node, "ControlTrigger"):  # it runs whether or not what it waits for does
+            guards = {}
         else:
             waits: list[Node | Value] = [*node.reads(), *self.controls.get(node, ())]
             guards = self._union(node, [self.guards.get(source, {}) for source in waits])

@@ -14,7 +14,7 @@ from onnxloop.ops.builder import Builder
 from onnxloop.ops.table import UnknownError
 from onnxloop_converters.blocks.arrays import TensorArray
 from onnxloop_converters.blocks.control import State, branch
-from onnxloop_converters.blocks.formulas import Term, expm1, log1p
+from onnxloop_converters.blocks.formulas import Term, expm1, log1p, selu
 from onnxloop_converters.blocks.layers import along
 from onnxloop_converters.blocks.tensors import as_int64, floor_div, floor_mod, like, shape_of, with_shape
 from onnxloop_converters.tensorflow.dropout import DROPOUT
@@ -29,7 +29,7 @@ from onnxloop_converters.tensorflow.operators.table import (
 
 _SAME_NAME = (
     "Abs Acos Acosh Add Asin Asinh Atan Atanh BitwiseAnd BitwiseOr BitwiseXor Ceil Cos Cosh Div Elu Equal Erf Exp "
-    "Floor Greater IsInf Less Log Mul Neg Pow Reciprocal Relu Round Selu Sigmoid Sign Sin Sinh Softplus Softsign Sqrt "
+    "Floor Greater IsInf Less Log Mul Neg Pow Reciprocal Relu Round Sigmoid Sign Sin Sinh Softplus Softsign Sqrt "
     "Sub Tan Tanh"
 )
 _ONE_TO_ONE = {op: op for op in _SAME_NAME.split()} | {
@@ -82,6 +82,7 @@ _FORMULAS: dict[str, Callable[..., Term]] = {
     "ReluGrad": lambda dy, x: dy.where(x > 0, 0),
     "Rsqrt": lambda x: x("Sqrt")("Reciprocal"),
     "RsqrtGrad": lambda y, dy: dy * y * y * y * -0.5,
+    "Selu": lambda x: selu(x) if x.value.dtype == FLOAT64 else x("Selu"),  # ONNX's constants are float32
     "SigmoidGrad": lambda y, dy: dy * y * (1 - y),
     "SoftplusGrad": lambda dy, x: dy * x("Sigmoid"),
     "SqrtGrad": lambda y, dy: dy * 0.5 / y,

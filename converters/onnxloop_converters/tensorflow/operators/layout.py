@@ -29,6 +29,8 @@ from onnxloop_converters.tensorflow.operators.table import (
     type_attr,
 )
 
+_MOST_PARTS = 20_000
+
 
 def _measure(op: str, build: Builder, attrs: Attrs, x: Value) -> Value:
     return build.cast(build.op(op, x), type_attr(attrs, "out_type"))
@@ -71,7 +73,7 @@ def sizes_in(build: Builder, vector: Value) -> list[Dim]:
 
 
 def _pairs(build: Builder, matrix: Value) -> list[tuple[Dim, Dim]]:
-    sizes = matrix.dims or sizes_in(build, matrix)
+    sizes = [maximum(size, 0) for size in matrix.dims or sizes_in(build, matrix)]
     return list(zip(sizes[::2], sizes[1::2], strict=True))
 
 
@@ -93,9 +95,6 @@ def _count(attrs: Attrs, name: str) -> int:
     if not 0 <= attrs[name] <= _MOST_PARTS:
         raise UnknownError(f"it has {attrs[name]} results")
     return attrs[name]
-
-
-_MOST_PARTS = 20_000
 
 
 @register("Unpack")
@@ -145,11 +144,20 @@ def _strided_slice(build: Builder, attrs: Attrs, x: Value, begin: Value, end: Va
         if marked("new_axis", position):
             return None
         if marked("shrink_axis", position):
-            return 0 if marked("begin", position) and not isinstance(start, Value) and not start else start
+            return start
         return slice(None if marked("begin", position) else start, None if marked("end", position) else stop, step)
 
     columns = zip(*(elements_of(build, vector) for vector in (begin, end, strides)), strict=True)
     return tensors.strided_slice(build, x, [item(k, *column) for k, column in enumerate(columns)])  # type: ignore
+
+
+@register("StridedSliceGrad")
+def _unslice(build: Builder, attrs: Attrs, shape: Value, *operands: Value) -> Value:
+    """Slicing a tensor of positions tells where each value goes."""
+    sizes, (*bounds, values) = tuple(maximum(size, 0) for size in sizes_in(build, shape)), operands
+    positions = _strided_slice(build, attrs, with_shape(build, tensors.iota(build, product(sizes)), sizes), *bounds)
+    zeros = build.full((product(sizes),), 0, values.dtype)
+    return with_shape(build, build.op("ScatterND", zeros, build.unsqueeze(positions, [-1]), values), sizes)
 
 
 @register("BroadcastArgs")

@@ -3,7 +3,9 @@
 A TensorArray's operators take a handle first and a "flow" last, which orders them. The flow stands for the array here.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from onnxloop.graph.ir import Value, constant
 from onnxloop.graph.scalar import INT32
@@ -13,7 +15,8 @@ from onnxloop.ops.table import UnknownError
 from onnxloop_converters.blocks.arrays import TensorArray
 from onnxloop_converters.blocks.control import State
 from onnxloop_converters.blocks.formulas import Term
-from onnxloop_converters.blocks.tensors import as_int64, dim_of, iota, reduce, shape_of
+from onnxloop_converters.blocks.tensors import as_int64, count_up_to, dim_of, iota, shape_of, with_shape
+from onnxloop_converters.tensorflow.handles import ADD_ROWS
 from onnxloop_converters.tensorflow.operators.layout import sizes_in
 from onnxloop_converters.tensorflow.operators.table import TABLE, TAKE_ARRAYS, Attrs, register_for_arrays, type_attr
 
@@ -56,8 +59,7 @@ def _scatter(build: Builder, array: TensorArray, indices: Value, rows: Value, gr
     if count is not None and (count == array.length or (grow and at_most(array.length, count))):
         return TensorArray.of(rows)
     if grow:
-        last = reduce(build, "ReduceMax", build.concat([constant([-1]), as_int64(build, indices)], 0), [0])
-        array = array.resized(build, maximum(array.length, dim_of(build, last) + 1))
+        array = array.resized(build, maximum(array.length, count_up_to(build, indices)))
     return array.scatter(build, indices, rows)
 
 
@@ -66,7 +68,7 @@ def _split(build: Builder, x: Value, lengths: Value) -> TensorArray:
     sizes = as_int64(build, lengths)
     if (known := sizes.ints) and len(set(known)) == 1:
         return TensorArray.of(build.reshape(x, (len(known), known[0], *shape_of(x)[1:])))
-    longest = _length(build, reduce(build, "ReduceMax", build.concat([constant([0]), sizes], 0), [0]))
+    longest = maximum(count_up_to(build, sizes) - 1, 0)
     starts = Term(build, build.unsqueeze(build.op("CumSum", sizes, constant(0), exclusive=1), [1]))
     positions = (starts + Term(build, iota(build, longest)))("Min", Term(build, build.size(shape_of(x)[0] - 1)))
     array = TensorArray.of(build.op("Gather", x, positions.value)).padded(build, (0,))
@@ -123,7 +125,18 @@ def _element_shape(build: Builder, attrs: Attrs, array: TensorArray) -> Value:
     return build.cast(build.vector(sizes), type_attr(attrs, "shape_type"))
 
 
-_SHORT = {
+@register_for_arrays(ADD_ROWS)
+def _add_rows(build: Builder, _: Attrs, array: TensorArray, handle: Value, indices: Value, rows: Value) -> TensorArray:
+    if indices.shape == ():
+        indices, rows = (build.unsqueeze(x, [0]) for x in (indices, rows))
+    if _grows(handle):
+        array = array.resized(build, maximum(array.length, count_up_to(build, indices)))
+    if not array.blank:
+        rows = with_shape(build, build.op("Add", rows, _gather(build, array, indices)), (rows.shape[0], *array.element))
+    return _scatter(build, array, indices, rows, grow=False)
+
+
+_SHORT: dict[str, Callable[..., Any]] = {
     "EmptyTensorList": lambda build, attrs, shape, _most: _reserve(build, attrs, shape, constant(0)),
     "TensorArrayConcatV3": lambda build, attrs, _handle, array: _concat(build, attrs, array),
     "TensorArrayGatherV3": lambda build, attrs, _handle, at, array: _gather(
@@ -150,5 +163,5 @@ _SHORT = {
     ),
     "TensorListSplit": lambda build, _, x, _shape, lengths: _split(build, x, lengths),
 }
-TABLE.update(_SHORT)  # type: ignore[arg-type]
+TABLE.update(_SHORT)
 TAKE_ARRAYS.update(_SHORT)

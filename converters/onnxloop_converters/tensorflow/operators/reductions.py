@@ -11,6 +11,7 @@ from onnxloop_converters.blocks.control import scan
 from onnxloop_converters.blocks.formulas import Term
 from onnxloop_converters.blocks.tensors import (
     as_int64,
+    count_up_to,
     dim_of,
     like,
     matmul,
@@ -145,5 +146,4 @@ def _segment_sum(build: Builder, _: Attrs, x: Value, segments: Value, count: Val
 
 @register("SegmentSum")
 def _sorted_segment_sum(build: Builder, attrs: Attrs, x: Value, segments: Value) -> Value:
-    last = reduce(build, "ReduceMax", build.concat([constant([-1]), build.cast(segments, INT64)], 0), [0])
-    return _segment_sum(build, attrs, x, segments, build.op("Add", last, constant(1)))
+    return _segment_sum(build, attrs, x, segments, build.size(count_up_to(build, segments)))
