@@ -3,15 +3,18 @@
 loop(slice x) { h = f(x @ W + h) }   ->   loop(slice x @ W) { h = f(row + h) }
 """
 
+import math
+
 from onnxloop.graph.ir import Node, Value
 from onnxloop.graph.loop import Loop
-from onnxloop.graph.symbolic import product
+from onnxloop.graph.symbolic import Shape, symbols
 from onnxloop.ops.builder import Builder
 from onnxloop.passes.batching import obstacle, reads_weights, replay
 from onnxloop.passes.rewriting import Context, size_of
 from onnxloop.passes.slices import by_step
 
 _MOST_GROWTH = 8  # a result this much larger than its step's inputs costs more to store than to compute in cache
+LARGE_GROWTH = 4  # the same for a large result, next to which one more operator a step costs little
 _SMALL = 512  # elements a step
 
 
@@ -52,10 +55,15 @@ def _progression(loop: Loop, value: Value, build: Builder) -> Value:
     return build.padded(build.cast(build.range(*steps, loop.trips), value.dtype), value.rank + 1)
 
 
+def is_large(shape: Shape) -> bool:
+    """Whether a step's value is large whatever its symbolic sizes are."""
+    return math.prod(size for size in shape if isinstance(size, int)) > _SMALL
+
+
 def _too_large(loop: Loop, node: Node, inner: list[Value]) -> str | None:
-    fixed_part = product(size for size in node.output.shape if isinstance(size, int))
-    grows = size_of(node.output) > _MOST_GROWTH * max(map(size_of, inner))
-    small = fixed_part == product(node.output.shape) and size_of(node.output) <= _SMALL
+    size, given, large = size_of(node.output), max(map(size_of, inner)), is_large(node.output.shape)
+    grows = size >= LARGE_GROWTH * given if large else size > _MOST_GROWTH * given
+    small = not large and not symbols(*node.output.shape)
     if grows and not small and not reads_weights(loop, node) and node.op != "Gather":
         return "storing it for all steps would cost more than computing it"
     return None

@@ -51,11 +51,19 @@ def _choose(loop: Loop, context: Context) -> list[Node]:
         reason = obstacle(loop, node)
         if not reason and any(_cost(loop, node, value) > budget for value in node.inputs):
             reason = "its inputs are much larger than what is stacked now"
+        cuts = not reason and node.op in ("Gather", "Slice") and node.inputs[0] not in stacked
+        if cuts and _cost(loop, node, node.inputs[0]) and narrows(node.inputs[0], size_of(node.output)):
+            reason = "it takes a small part of what would have to be stacked"
         if reason:
             context.declined(node, reason)
         else:
             moved[node] = None
     return list(reversed(moved))
+
+
+def narrows(whole: Value, part: int) -> bool:
+    """Whether taking so many elements of `whole` in each step is better than stacking all of it."""
+    return size_of(whole) > max(_MOST_GROWTH * part, _SMALL)
 
 
 def _cost(loop: Loop, node: Node, value: Value) -> int:

@@ -23,8 +23,12 @@ from onnxloop.passes.scalars import scalar_results
 _MOST_NODES = 4000  # in all copies of a loop together: each condition doubles their number
 
 
+class Versions(Node):
+    """An If between two forms of one computation. What they share stays inside, where other passes may remove it."""
+
+
 def simplify_branches(node: Node, build: Builder, context: Context) -> None:
-    if not is_if(node):
+    if not is_if(node) or isinstance(node, Versions):
         return
     if negation := node.inputs[0].made_by("Not"):
         node.set_inputs(negation.inputs)

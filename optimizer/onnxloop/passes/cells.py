@@ -39,7 +39,7 @@ def recognize_cells(loop: Loop, build: Builder, context: Context) -> None:
         try:
             if (cell := match_cell(loop, hidden, mask, new)) is None:
                 continue
-            twins = [carry for carry in loop.carries if mask and _is_twin(loop, carry, hidden)]
+            twins = [carry for carry in loop.carries if mask and is_twin(loop, carry, hidden)]
             _require_operator(loop, cell, context.settings)
             _require_private(loop, cell, twins, mask, new)
         except UnknownError as reason:
@@ -54,7 +54,7 @@ def recognize_cells(loop: Loop, build: Builder, context: Context) -> None:
         return
 
 
-def _is_twin(loop: Loop, carry: Carry, hidden: Carry) -> bool:
+def is_twin(loop: Loop, carry: Carry, hidden: Carry) -> bool:
     """Keras carries a masked layer's last output beside its state, and the two always agree."""
     if carry == hidden or not loop.keeps_shape(carry) or carry.current.shape != hidden.current.shape:
         return False

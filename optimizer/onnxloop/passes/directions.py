@@ -15,7 +15,7 @@ _SHARED = (0, 4)  # the inputs that have no axis for the direction: X and the le
 _PLAIN = {"activations", "direction", "hidden_size", "linear_before_reset"}
 
 
-def _flipped_axis(node: Node | None) -> int | None:
+def flipped_axis(node: Node | None) -> int | None:
     if node is None or node.domain or node.op != "Slice" or not succeeds(windows, node):
         return None
     (axis, window), *others = windows(node).items() or [(0, None)]
@@ -28,7 +28,7 @@ def unflipped(value: Value, axis: int, build: Builder) -> Value | None:
     if (node := value.made_by("Transpose")) and value.shape is not None:
         inner = unflipped(node.inputs[0], permutation(node)[axis], build)
         return inner and build.transpose(inner, permutation(node))
-    return value.producer.inputs[0] if value.producer and _flipped_axis(value.producer) == axis else None
+    return value.producer.inputs[0] if value.producer and flipped_axis(value.producer) == axis else None
 
 
 def join_directions(graph: Graph, context: Context) -> None:
@@ -42,7 +42,7 @@ def join_directions(graph: Graph, context: Context) -> None:
 
 
 def _cancel_flips(node: Node, build: Builder, context: Context) -> None:
-    if (axis := _flipped_axis(node)) is not None and (result := unflipped(node.inputs[0], axis, build)):
+    if (axis := flipped_axis(node)) is not None and (result := unflipped(node.inputs[0], axis, build)):
         node.replace_with(result)
         context.done(node, "cancelled two reversals")
 

@@ -14,7 +14,10 @@ from onnxloop.journal import Entry, Journal, Settings
 from onnxloop.passes.accumulators import stack_accumulators
 from onnxloop.passes.batch_inputs import batch_inputs
 from onnxloop.passes.batch_outputs import batch_outputs
+from onnxloop.passes.block_body import OVER_BLOCKS
+from onnxloop.passes.blocks import block_loops
 from onnxloop.passes.branches import simplify_branches, unswitch
+from onnxloop.passes.captures import release_captures
 from onnxloop.passes.carries import simplify_carries
 from onnxloop.passes.cell_steps import lift_cell_steps
 from onnxloop.passes.cells import recognize_cells
@@ -35,6 +38,7 @@ from onnxloop.passes.linear_scans import scan_linear
 from onnxloop.passes.log_sums import expand_log_sums
 from onnxloop.passes.merge_loops import merge_loops
 from onnxloop.passes.nests import flatten_nest
+from onnxloop.passes.order import order_nodes
 from onnxloop.passes.prepare import OLDEST_OPSET, finish, prepare
 from onnxloop.passes.reroll import reroll
 from onnxloop.passes.reshapes import cancel_reshapes
@@ -43,8 +47,10 @@ from onnxloop.passes.rows import join_rows
 from onnxloop.passes.sequences import flatten_sequences
 from onnxloop.passes.signs import absorb_negation
 from onnxloop.passes.simplify import simplify
+from onnxloop.passes.sink import sink_producers
 from onnxloop.passes.slices import slice_inputs
 from onnxloop.passes.speculate import speculate
+from onnxloop.passes.stacks import trim_stacks
 from onnxloop.passes.unroll import unroll
 from onnxloop.passes.weights import fold_into_product, merge_products, split_product
 from onnxloop.passes.widen import widen_carries
@@ -62,6 +68,7 @@ class Stage(IntEnum):
     RECURRENCES = 3
     STEPS = 4
     UNROLL = 5
+    ORDER = 6
 
 
 @dataclass(frozen=True)
@@ -70,6 +77,11 @@ class Pass:
     stage: Stage
     run: GraphPass
     summary: str
+    once: bool = False  # it runs a single time, as its stage begins
+
+
+def _block_loops(graph: Graph, context: Context) -> None:
+    block_loops(run_passes, graph, context)
 
 
 PASSES = (
@@ -92,6 +104,10 @@ PASSES = (
     Pass("sequences", Stage.STRUCTURE, each_node(flatten_sequences), "Stack what is appended to a sequence."),
     Pass("accumulators", Stage.STRUCTURE, each_loop(stack_accumulators), "Stack what is concatenated or scattered."),
     Pass("slices", Stage.STRUCTURE, each_loop(slice_inputs), "Slice inputs that are indexed by the step."),
+    Pass("captures", Stage.STRUCTURE, each_node(release_captures), "Capture only the shape or part that is read."),
+    Pass("stacks", Stage.STRUCTURE, each_loop(trim_stacks), "Stack only the row or part that is read."),
+    Pass("sink", Stage.STRUCTURE, each_loop(sink_producers), "Compute a very large sliced input in the step."),
+    Pass("blocks", Stage.MOTION, _block_loops, "Past the memory budget, batch in blocks of steps.", once=True),
     Pass("batch-inputs", Stage.MOTION, each_loop(batch_inputs), "Do work on the inputs for all steps at once."),
     Pass("batch-outputs", Stage.MOTION, each_loop(batch_outputs), "Do work on the outputs for all steps at once."),
     Pass("known-carries", Stage.MOTION, each_loop(slice_known_carries), "Remove carries that only delay an input."),
@@ -111,6 +127,7 @@ PASSES = (
     Pass("merge-loops", Stage.STEPS, merge_loops, "Merge independent loops with equal trip counts."),
     Pass("cuda-ops", Stage.STEPS, each_node(replace_missing_operator), "Keep each step off the CPU (CUDA only)."),
     Pass("unroll", Stage.UNROLL, each_loop(unroll), "Unroll loops of one step, or all on request."),
+    Pass("order", Stage.ORDER, order_nodes, "Order nodes for the lowest peak of memory.", once=True),
 )
 
 
@@ -139,14 +156,16 @@ def run_passes(graph: Graph, settings: Settings, journal: Journal) -> None:
     settled: set[str] = set()  # passes that have found nothing to do since the last change
     for stage in Stage:
         passes = [entry for entry in all_passes() if entry.stage <= stage and entry.name not in settings.skip]
-        for entry in passes * MOST_ROUNDS:
+        first = [entry for entry in passes if entry.once and entry.stage == stage]
+        for entry in first + [entry for entry in passes if not entry.once] * MOST_ROUNDS:
             if entry.name not in settled:
                 context = latest[entry.name] = Context(entry.name, settings)
                 _run_pass(entry, graph, context, journal)
                 settled = set() if context.changed else settled | {entry.name}
     for context in latest.values():  # only the last run's reasons still hold
         for line in context.entries:
-            journal.add(line)
+            if not line.loop.endswith(OVER_BLOCKS):
+                journal.add(line)
 
 
 def _run_pass(entry: Pass, graph: Graph, context: Context, journal: Journal) -> None:
@@ -156,7 +175,7 @@ def _run_pass(entry: Pass, graph: Graph, context: Context, journal: Journal) -> 
         journal.add(Entry(entry.name, True, "", "", "failed"))
         raise
     for line in context.entries:
-        if line.done:
+        if line.done and not line.loop.endswith(OVER_BLOCKS):
             journal.add(line)
     if context.changed:
         journal.watch(entry.name, graph)
@@ -177,7 +196,7 @@ def rewritten(proto: onnx.ModelProto, settings: Settings, journal: Journal) -> M
 
 def worth_writing(original: onnx.ModelProto, journal: Journal) -> bool:
     """An old opset is only raised for more than a clean-up."""
-    tidying = {entry.name for entry in PASSES if entry.stage == Stage.CLEAN}
+    tidying = {entry.name for entry in PASSES if entry.stage in (Stage.CLEAN, Stage.ORDER)}
     return standard_opset(original) >= OLDEST_OPSET or not tidying.issuperset(journal.rewrites_done())
 
 
