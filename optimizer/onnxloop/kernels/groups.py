@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
-from onnxloop.graph.ir import TENSOR, Constant, Graph, Node, Value, is_plain
+from onnxloop.graph.ir import TENSOR, Graph, Node, Value, Weight, is_plain
 from onnxloop.graph.loop import Loop, enclosing_loop
 from onnxloop.graph.symbolic import as_atom, at_most, symbols
 from onnxloop.journal import Entry
@@ -92,7 +92,7 @@ def _is_heavy(node: Node, in_loop: bool) -> bool:
         return False
     if node.op == "Conv":
         return node.inputs[1].shape[1] != 1 or node.inputs[1].rank != 3
-    if weights := [value for value in node.inputs[:2] if isinstance(value, Constant)]:
+    if weights := [value for value in node.inputs[:2] if isinstance(value, Weight)]:
         return weights[0].size > _LARGEST_WEIGHTS * (4 if in_loop else 1)
     return not in_loop and not at_most(operator_of(node).work(node), 16)
 

@@ -233,7 +233,9 @@ class Lowering:
         """Find an input to read each size from."""
         used = buffers_in(body)
         inputs = [value for value, buffer in self.external.items() if buffer in used]
-        whole = Branch(TRUE, (*body, *(Check((), index(size) >= 0, "") for b in outputs for size in b.shape)), ())
+        # No statement writes an empty output, yet its sizes are needed. This comparison cannot be folded away.
+        needs = (Check((), index(size) < index(CAPACITY.dim), "") for buffer in outputs for size in buffer.shape)
+        whole = Branch(TRUE, (*body, *needs), ())
         sizes: dict[Symbol, tuple[int, int | None]] = {}
         for symbol in sorted(whole.symbols - {CAPACITY}, key=lambda symbol: symbol.key):
             holders = [(value, value.shape.index(symbol.dim)) for value in inputs if symbol.dim in value.shape]

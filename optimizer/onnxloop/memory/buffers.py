@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from onnxloop.graph.ir import Constant, Graph, Node, Value
+from onnxloop.graph.ir import Graph, Node, Value, Weight
 from onnxloop.graph.symbolic import LARGEST_SIZE
 from onnxloop.memory.arena import Arena
 from onnxloop.memory.liveness import bytes_of, lifetimes
@@ -70,11 +70,11 @@ def _known_to_planner(order: Sequence[Node]) -> set[Value]:
     known: set[Value] = set()
 
     def is_known(value: Value) -> bool:
-        return isinstance(value, Constant) or value in known or _is_annotated(value)
+        return isinstance(value, Weight) or value in known or _is_annotated(value)
 
     for node in order:
         known.update(value for value in node.inputs if value and is_known(value))
-        inputs = [value for value in node.inputs if value and not isinstance(value, Constant)]
+        inputs = [value for value in node.inputs if value and not isinstance(value, Weight)]
         follows = not node.bodies and all(value in known and value.content is None for value in inputs)
         known.update(value for value in node.outputs if value and (follows or _is_annotated(value)))
     return {value for value in known if bytes_of(value) is not None}

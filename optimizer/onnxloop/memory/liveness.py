@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from onnxloop.graph.ir import Constant, Graph, Node, Value
+from onnxloop.graph.ir import Graph, Node, Value, Weight
 from onnxloop.graph.loop import Carry, Loop
 from onnxloop.graph.order import ancestors, scope_user
 from onnxloop.graph.symbolic import Dim, product
@@ -54,7 +54,7 @@ class Kept:
     element: Value
     stacked: Value
     readers: list[Node]  # what computes with it, past any layout operators; for a later loop, the nodes of its body
-    returned: bool  # the graph around the loop returns it
+    returned: bool  # the model, or the loop around this one, returns it
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def loop_liveness(loop: Loop) -> LoopLiveness:
         pinned=[
             Pinned(value, reason)
             for value, reason in pinned.items()
-            if not isinstance(value, Constant) and value.content is None
+            if not isinstance(value, Weight) and value.content is None
         ],
     )
 
@@ -133,9 +133,13 @@ def _readers(stacked: Value) -> tuple[list[Node], bool]:
         for user in value.users:
             following: list[Value] = []
             if isinstance(user, Graph):
-                returned |= user is stacked.graph
-                if user is not stacked.graph and user.parent:
-                    readers[user.parent] = None
+                holder = user.parent
+                if holder and holder.op == "If":
+                    following = [new for old, new in zip(user.outputs, holder.outputs, strict=False) if old is value]
+                elif holder and user not in stacked.graph.scopes():  # type: ignore[union-attr]
+                    readers[holder] = None
+                else:
+                    returned = True
             elif isinstance(user, Loop) and (rows := [row for source, row in user.slices if source is value]):
                 following = rows
             elif reads_shape_only(user):

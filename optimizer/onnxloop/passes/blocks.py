@@ -114,7 +114,7 @@ def _split(loops: list[Loop], optimize: Optimizer, context: Context) -> bool:
             rates.append(rate)
             fitting = build.op("Div", constant(budget // _BLOCKS_IN_BUDGET), build.size(maximum(rate, 1)))
             twins |= block.repeat(build.op("Add", fitting, constant(1)))
-            context.done(node, f"past {budget / 2**20:g} MB, batched work runs in blocks of steps")
+            context.done(node, "ran batched work in blocks of steps, for inputs past the memory budget")
         else:
             if block:
                 block.discard()

@@ -9,6 +9,7 @@ from onnxloop.ops.infer import declare_inputs
 from onnxloop.passes.lower_loops import lower_loops
 from onnxloop.passes.raise_loops import name_loops, raise_loops
 from onnxloop.passes.rewriting import Context
+from onnxloop.protos import nested_nodes
 
 KERNEL_DOMAIN = "onnxloop"
 OLDEST_OPSET = 11  # the first with Range, sequences and negative axes, which the rewrites need
@@ -58,6 +59,8 @@ def _inline_loop_functions(proto: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def raise_opset(proto: onnx.ModelProto, opset: int = OLDEST_OPSET) -> onnx.ModelProto | None:
+    if standard_opset(proto) < 9 and any(node.op_type == "Scan" for node in nested_nodes(proto.graph.node)):
+        return None  # that Scan has a batch axis, which ONNX's converter would take for the steps
     try:
         converted = onnx.version_converter.convert_version(proto, opset)
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError):
