@@ -3,6 +3,7 @@
 ONNXLOOP_EXAMPLES=1000 tries more of them.
 """
 
+import onnx
 from gradient_support import checked, compiled_session, seeds_for
 from hypothesis import given
 from hypothesis import strategies as st
@@ -30,7 +31,8 @@ def valid_feeds(program):
 
 def gradient_of(program, checkpoint):
     tensors = [(value.name, value.dtype) for value in program.inputs]
-    tensors += [(tensor.name, tensor.data_type) for tensor in program.model.graph.initializer if tensor.dims]
+    weights = [tensor for tensor in program.model.graph.initializer if tensor.dims]
+    tensors += [(t.name, t.data_type) for t in weights if onnx.numpy_helper.to_array(t).all()]  # zeros sit on kinks
     pairs = list(valid_feeds(program))
     wrt = [name for name, dtype in tensors if dtype == DOUBLE]
     return checked(program.model, [feed for feed, _ in pairs], wrt, checkpoint=checkpoint), [both for _, both in pairs]

@@ -11,15 +11,17 @@ from onnxloop.gradient.paths import between, may_be_real
 from onnxloop.gradient.reverse import OLDEST_OPSET, backpropagate
 from onnxloop.graph.ir import TENSOR, Constant, Graph, Node, Value
 from onnxloop.graph.load import Model, standard_opset
+from onnxloop.graph.loop import Loop
 from onnxloop.graph.save import type_of
 from onnxloop.journal import Journal, Settings
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.infer import declare_inputs, infer_graph
-from onnxloop.ops.table import UnknownError
+from onnxloop.ops.layout import windows
+from onnxloop.ops.table import UnknownError, succeeds
 from onnxloop.passes.cuda_cells import replace_by_loops
 from onnxloop.passes.pipeline import PASSES, Stage, run_passes
 from onnxloop.passes.prepare import finish, prepare, raise_opset
-from onnxloop.passes.rewriting import Context, sweep
+from onnxloop.passes.rewriting import Context, each_loop, sweep
 
 SUFFIX = ".grad"
 _CLEAN = {entry.name for entry in PASSES if entry.stage == Stage.CLEAN}
@@ -62,6 +64,8 @@ def differentiate(
     graph.set_outputs([*graph.outputs, *backpropagate(graph.live_nodes(), shared, variables, build)])
     loaded.outputs += results
     _run(graph, _AFTER)
+    each_loop(_index_rows)(graph, Context("gradient", Settings()))
+    _run(graph, _CLEAN)
 
     if feed_weights:
         graph.notes.initializer.extend(_tensor(weight) for weight in weights.values())
@@ -144,6 +148,18 @@ def _open_cell(node: Node, build: Builder) -> None:
             replace_by_loops(node, build)
         except UnknownError as reason:
             raise OnnxloopError(f"{node} has no derivative: {reason}") from None
+
+
+def _index_rows(loop: Loop, build: Builder, context: Context) -> None:
+    """A Scan needs a reversed copy of all that is saved, and an If for zero steps that rewrites cannot cross."""
+    inside = Builder(loop.body)
+    for source, element in loop.slices:
+        step, node = loop.index, source.made_by("Slice")
+        if node and succeeds(windows, node) and windows(node) == {0: (loop.trips - 1, -1, loop.trips)}:
+            source, step = node.inputs[0], inside.op("Sub", build.size(loop.trips - 1), step)
+        element.replace_with(inside.op("Gather", source, step))
+        context.done(loop, "indexed the inputs by the step")
+    loop.update(slices=[])
 
 
 def _seed_info(value: Value, output: onnx.ValueInfoProto) -> onnx.ValueInfoProto:
