@@ -168,7 +168,7 @@ def _ask_onnx(node: Node) -> list[Any]:
     return facts
 
 
-def _agreed(a: PartialShape | None, b: PartialShape | None) -> PartialShape | None:
+def agreed(a: PartialShape | None, b: PartialShape | None) -> PartialShape | None:
     if a is None or b is None or len(a) != len(b):
         return None
     return tuple(x if x == y else None for x, y in zip(a, b, strict=True))
@@ -185,7 +185,7 @@ def _infer_if(node: Node) -> None:
     if (verdict := node.inputs[0].item) in (0, 1):
         branches = [branches[verdict == 0]] * 2
     for value, a, b in zip(node.outputs, *(branch.outputs for branch in branches), strict=True):
-        shape = _agreed(_seen_from_outside(branches[0], a), _seen_from_outside(branches[1], b))
+        shape = agreed(_seen_from_outside(branches[0], a), _seen_from_outside(branches[1], b))
         same = a.dims is not None and (a.shape, a.dims) == (b.shape, b.dims) and not branches[0].varies(*a.dims)
         if value:
             value.declared = value.declared or (a.declared if a.type not in (TENSOR, SEQUENCE) else None)
@@ -211,7 +211,7 @@ def _infer_loop(loop: Loop) -> None:
         for carry, shape in zip(carries, shapes, strict=True):
             record(carry.current, carry.initial.dtype, shape, kind=carry.initial.type)
         infer_graph(loop.body)
-        kept = [_agreed(shape, carry.next.shape) for carry, shape in zip(carries, shapes, strict=True)]
+        kept = [agreed(shape, carry.next.shape) for carry, shape in zip(carries, shapes, strict=True)]
         if kept == shapes:
             break
         shapes = kept

@@ -13,6 +13,7 @@ from onnxloop.graph.scalar import Expr, reduce
 from onnxloop.graph.scalar import constant as number
 from onnxloop.graph.symbolic import Dim, Shape, at_most, broadcast, ceildiv, floordiv, maximum, product
 from onnxloop.ops.elementwise import broadcast_shapes
+from onnxloop.ops.filters import MOST_TAPS, Filters, Geometry, geometry_of
 from onnxloop.ops.joins import padded
 from onnxloop.ops.table import (
     Operator,
@@ -33,7 +34,6 @@ if TYPE_CHECKING:
     from onnxloop.ops.builder import Builder
 
 _MISMATCH = "the inner sizes of a product differ"
-_MOST_TAPS = 32
 _MOST_FRAMES = 8
 
 
@@ -243,15 +243,8 @@ class Einsum(Product):
 
 @register("Conv")
 class Conv(Operator):
-    def _geometry(self, node: Node) -> list[tuple[int, int, int, int, int]]:
-        """For each spatial axis: taps, stride, dilation, and the padding before and after."""
-        taps, attrs = node.inputs[1].shape[2:], node.attrs
-        if attrs.get("auto_pad", "NOTSET") not in ("NOTSET", "VALID") or not all(isinstance(n, int) for n in taps):
-            raise UnknownError("the padding is automatic")
-        ones, pads = [1] * len(taps), attrs.get("pads", [0] * 2 * len(taps))
-        return list(
-            zip(taps, attrs.get("strides", ones), attrs.get("dilations", ones), pads, pads[len(taps) :], strict=False)
-        )
+    def _geometry(self, node: Node) -> Geometry:
+        return geometry_of(node, node.inputs[1].shape[2:])
 
     def shapes(self, node: Node) -> Sequence[PartialShape]:
         x, weights = node.inputs[:2]
@@ -296,7 +289,7 @@ class Conv(Operator):
     def formula(self, node: Node, tensors: Tensors) -> Sequence[Reader]:
         x, weights = node.inputs[:2]
         geometry, groups = self._geometry(node), node.attrs.get("group", 1)
-        if not at_most(product(weights.shape[2:]), _MOST_TAPS):
+        if not at_most(product(weights.shape[2:]), MOST_TAPS):
             raise UnknownError("the convolution is large")
         require_equal(tensors, x.shape[1], weights.shape[1] * groups, "the channels of a Conv differ")
         margins = {axis: (before, after) for axis, (*_, before, after) in enumerate(geometry, 2) if before or after}
@@ -326,51 +319,5 @@ class Conv(Operator):
     def derivative(self, node: Node, position: int, g: Term) -> Part:
         if position == 2:
             return g.sum([0, *range(2, node.output.rank)], keepdims=0)
-        return self._of_weights(node, g) if position else self._of_image(node, g)
-
-    def _of_image(self, node: Node, g: Term) -> Term:
-        """The gradient of the padded image, cut to the image."""
-        (x, weights), groups = node.inputs[:2], node.attrs.get("group", 1)
-        taps, strides, dilations, befores, _ = map(list, zip(*self._geometry(node), strict=True))
-        reaches = [(count - 1) * dilation for count, dilation in zip(taps, dilations, strict=True)]
-        if set(strides) == {1}:  # runtimes and kernels are better at Conv
-            kernel = _swap_in_groups(g.of(weights), groups)
-            for axis in range(2, x.rank):
-                kernel = g.of(g.build.flip(kernel.value, axis))
-            image = g.op("Conv", kernel, group=groups, dilations=dilations, pads=reaches * 2).value
-        else:  # the last stride may have left some of the image unread
-            spread = g.op("ConvTranspose", weights, group=groups, dilations=dilations, strides=strides)
-            image = spread.op("Pad", constant([0] * (x.rank + 2) + [stride - 1 for stride in strides])).value
-        for axis, before in enumerate(befores, 2):
-            image = g.build.slice(image, axis, before, before + x.shape[axis])
-        return g.of(image)
-
-    def _of_weights(self, node: Node, g: Term) -> Term:
-        (x, weights), groups, build = node.inputs[:2], node.attrs.get("group", 1), g.build
-        taps, strides, dilations, befores, afters = map(list, zip(*self._geometry(node), strict=True))
-        spatial = range(2, x.rank)
-        if weights.shape[:2] == (groups, 1) and math.prod(taps) <= _MOST_TAPS:  # a filter for each channel
-            image, sums = build.op("Pad", x, constant([0, 0, *befores, 0, 0, *afters])), []
-            for offsets in itertools.product(*map(range, taps)):
-                seen = image
-                for axis, offset, stride, dilation in zip(spatial, offsets, strides, dilations, strict=True):
-                    start = offset * dilation
-                    seen = build.slice(seen, axis, start, start + node.output.shape[axis] * stride, stride)
-                sums.append((g * seen).sum([0, *spatial], keepdims=0).unsqueeze([1]).value)
-            return g.of(build.concat(sums, 1))
-        swap = [1, 0, *spatial]  # the gradient is the filter, and the batch is summed over as channels are
-        image = _swap_in_groups(g.of(x).transpose(swap), groups).transpose(swap)
-        image = image.reshape((weights.shape[1], groups * x.shape[0], *x.shape[2:]))
-        attrs = {"group": groups, "dilations": strides, "strides": dilations, "pads": befores + afters}
-        result = image.op("Conv", g.transpose(swap), **attrs).transpose(swap).value
-        for axis, count in zip(spatial, taps, strict=True):
-            result = build.slice(result, axis, 0, count)
-        return g.of(result)
-
-
-def _swap_in_groups(x: Term, groups: int) -> Term:
-    """[groups * a, b, ...] as [groups * b, a, ...]."""
-    rows, columns, *rest = x.value.shape
-    each = floordiv(rows, groups)
-    swapped = x.reshape((groups, each, columns, *rest)).transpose([0, 2, 1, *range(3, x.value.rank + 1)])
-    return swapped.reshape((groups * columns, each, *rest))
+        (x, weights), filters = node.inputs[:2], Filters(self._geometry(node), node.attrs.get("group", 1))
+        return filters.of_weights(g, x, weights.shape) if position else filters.of_image(g, weights, x.shape)

@@ -83,7 +83,7 @@ def _length(x: Term, axes: Sequence[int]) -> Term:
     return x.count(product(x.value.shape[axis] for axis in axes))
 
 
-def _to_the_best(op: str, g: Term, _: Term, x: Term, axes: Sequence[int]) -> Term:
+def to_the_best(op: str, g: Term, _: Term, x: Term, axes: Sequence[int]) -> Term:
     """All goes to the first best element. It is found by position, since a recomputed `x` may round differently."""
     build = g.build
     for number, axis in enumerate(axes):
@@ -163,9 +163,9 @@ OPERATORS.update(
         lambda rows: _then("log", rows.fold("sum", rows.read)), lambda g, y, x, axes: g / x.sum(axes), floats_only=True
     ),
     ReduceLogSumExp=Reduction(Rows.log_sum_exp, lambda g, y, x, _: g * (x - y).op("Exp"), floats_only=True),
-    ReduceMax=Reduction(lambda rows: rows.fold("max", rows.read), partial(_to_the_best, "Max")),
+    ReduceMax=Reduction(lambda rows: rows.fold("max", rows.read), partial(to_the_best, "Max")),
     ReduceMean=Reduction(lambda rows: rows.mean(rows.read), lambda g, y, x, axes: g / _length(x, axes)),
-    ReduceMin=Reduction(lambda rows: rows.fold("min", rows.read), partial(_to_the_best, "Min")),
+    ReduceMin=Reduction(lambda rows: rows.fold("min", rows.read), partial(to_the_best, "Min")),
     ReduceProd=Reduction(lambda rows: rows.fold("prod", rows.read), _of_product),
     ReduceSum=Reduction(lambda rows: rows.fold("sum", rows.read), lambda g, *_: g),
     ReduceSumSquare=Reduction(_squares, lambda g, y, x, _: g * 2 * x),
@@ -253,20 +253,25 @@ class Normalization(AlongRows):
         return [lambda at: sum((term(at) for term in bias), centred(at) * inverse(at) * cast(scale(at), rows.dtype))]
 
     def derivative(self, node: Node, position: int, g: Term) -> Part:
-        x, axes, centres = g.of(node.inputs[0]), self.axes(node), node.op == "LayerNormalization"
         if position == 2:
             return g.summed_to(node.inputs[2].shape)
+        return normalized_back(node, position, g, self.axes(node), node.inputs[1])
 
-        def mean(term: Term) -> Term:
-            return term.of(g.build.reduce("ReduceMean", term.value, axes, 1))
 
-        x = x - mean(x) if centres else x
-        inverse = (mean(x * x) + node.attrs.get("epsilon", 1e-5)).op("Sqrt").op("Reciprocal")
-        normal = x * inverse
-        if position == 1:
-            return (g * normal.cast(g.value.dtype)).summed_to(node.inputs[1].shape)
-        g = (g * node.inputs[1]).cast(x.value.dtype)
-        return ((g - mean(g) if centres else g) - normal * mean(g * normal)) * inverse
+def normalized_back(node: Node, position: int, g: Term, axes: Sequence[int], scale: Value) -> Term:
+    """The gradient of the first input of a normalization along `axes`, or that of its `scale`."""
+    x, centres = g.of(node.inputs[0]), node.op != "RMSNormalization"
+
+    def mean(term: Term) -> Term:
+        return term.of(g.build.reduce("ReduceMean", term.value, axes, 1))
+
+    x = x - mean(x) if centres else x
+    inverse = (mean(x * x) + node.attrs.get("epsilon", 1e-5)).op("Sqrt").op("Reciprocal")
+    normal = x * inverse
+    if position:
+        return (g * normal.cast(g.value.dtype)).summed_to(scale.shape)
+    g = (g * scale).cast(x.value.dtype)
+    return ((g - mean(g) if centres else g) - normal * mean(g * normal)) * inverse
 
 
 @register("CumSum")
