@@ -189,6 +189,19 @@ def test_a_bad_options_file_gives_one_line_and_a_record(command, text, message):
     assert "o.toml" in err and message in err
 
 
+def test_the_memory_budget_reaches_the_passes(command, monkeypatch):
+    budgets = []
+
+    def optimize_model(model, settings, journal):
+        budgets.append(settings.memory_budget)
+        return model
+
+    monkeypatch.setattr("onnxloop.passes.pipeline.optimize_model", optimize_model)
+    for extra in ("", "--memory-budget 2MB"):
+        command(f"optimize model.onnx -o out.onnx --no-check {extra}")
+    assert budgets == [2**26, 2_000_000]
+
+
 def test_sizes():
     sizes = ["64MB", "64 MiB", "1.5gb", "2k", 100, "100B"]
     assert [bytes_of(size, "") for size in sizes] == [64e6, 2**26, 1.5e9, 2000, 100, 100]
