@@ -15,6 +15,7 @@ class Settings:
     small: bool = False  # keep re-rolled loops even where the unrolled form is faster
     device: str = "cpu"  # where the result is meant to run: one of DEVICES
     for_kernels: bool = False  # the result feeds the kernel compiler
+    stays_outside: Callable[[Any], bool] = lambda node: False  # whether that compiler leaves a node to the runtime
     memory_budget: int = MEMORY_BUDGET  # bytes that a loop's batched work may hold before it runs in blocks of steps
 
     @property

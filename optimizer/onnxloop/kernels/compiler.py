@@ -13,7 +13,7 @@ from onnxloop.kernels.cpu.source import CpuFile
 from onnxloop.kernels.cuda.nvrtc import compile_images
 from onnxloop.kernels.cuda.source import cuda_source, embedded
 from onnxloop.kernels.fuse import fuse
-from onnxloop.kernels.groups import find_groups, is_recurrent, is_size
+from onnxloop.kernels.groups import find_groups, is_recurrent, is_size, stays_outside
 from onnxloop.kernels.ir import Program
 from onnxloop.kernels.lower import lower
 from onnxloop.kernels.outline import Region, mark, outline, results_of
@@ -66,7 +66,10 @@ def extract_kernels(
     proto: onnx.ModelProto, settings: Settings, journal: Journal
 ) -> tuple[onnx.ModelProto, dict[str, Program]]:
     """The optimized model with a call in place of each group, and the program behind each name that it calls."""
-    model = rewritten(proto, replace(settings, for_kernels=REWRITE not in settings.skip), journal)
+    settings = replace(settings, for_kernels=REWRITE not in settings.skip)
+    if settings.device == "cpu":  # on a GPU, blocks would cost a loop its single launch
+        settings = replace(settings, stays_outside=stays_outside)
+    model = rewritten(proto, settings, journal)
     if model is None:
         return proto, {}
     regions = [] if REWRITE in settings.skip else _regions(model, settings, journal)

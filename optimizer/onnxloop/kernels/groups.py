@@ -97,6 +97,11 @@ def _is_heavy(node: Node, in_loop: bool) -> bool:
     return not in_loop and not at_most(operator_of(node).work(node), 16)
 
 
+def stays_outside(node: Node) -> bool:
+    """Whether ONNX Runtime runs the node if it stands outside all loops."""
+    return not all(map(is_size, filter(None, node.outputs))) and (_is_heavy(node, False) or bool(obstacle(node)))
+
+
 def find_groups(graph: Graph, context: Context) -> list[list[Node]]:
     """The groups of `graph` in order, then those in the bodies of the nodes that stay."""
     blocked = cache(obstacle)

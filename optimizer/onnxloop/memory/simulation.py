@@ -209,6 +209,9 @@ class Simulation:
             sizes.learn(loop.count, None, sizes.number(limit) if limit is not None and bounded else TYPICAL_SIZE)
             if not bounded and (loop.stacks or not all(map(loop.keeps_shape, loop.carries))):
                 self.unknown[f"the steps of {loop.name}"] = None
+        for source, element in loop.slices:
+            if (steps := source.made_by("Range")) and (first := steps.inputs[0].item) is not None:
+                sizes.learn(element, None, first)
         last = maximum(loop.trips - 1, 0)
         sizes.learned[loop.step_symbol] = 0
         growing = [c for c in loop.carries if not loop.keeps_shape(c) and c.current.type != SEQUENCE]

@@ -7,6 +7,7 @@ import math
 
 from onnxloop.graph.ir import Node, Value
 from onnxloop.graph.loop import Loop
+from onnxloop.graph.scalar import BOOL
 from onnxloop.graph.symbolic import Shape, symbols
 from onnxloop.ops.builder import Builder
 from onnxloop.passes.batching import obstacle, reads_weights, replay
@@ -29,7 +30,8 @@ def batch_inputs(loop: Loop, build: Builder, context: Context) -> None:
             continue
         if all(value.content is not None and value.dtype.kind != "f" and value.dims for value in node.outputs):
             continue  # positions stay in the body, where what they are is known
-        if reason := obstacle(loop, node) or _too_large(loop, node, inner):
+        flags = node.output.dtype == BOOL and len(node.output.shape or ()) == 1 and not context.settings.for_kernels
+        if reason := obstacle(loop, node) or (None if flags else _too_large(loop, node, inner)):
             context.declined(node, reason)
             continue
         for value in inner:

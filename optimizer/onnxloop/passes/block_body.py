@@ -10,7 +10,7 @@ from onnxloop.graph.ir import Graph, Node, Value, constant
 from onnxloop.graph.loop import Carry, Loop, Slice
 from onnxloop.graph.order import sort_nodes
 from onnxloop.graph.scalar import INT64
-from onnxloop.graph.symbolic import Dim, Shape, maximum
+from onnxloop.graph.symbolic import Shape, maximum, minimum
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.infer import infer_graph, record
 from onnxloop.ops.layout import permutation
@@ -94,18 +94,18 @@ class BlockBody:
         total = build.size(loop.trips)
         length = _divided_up(build, total, _divided_up(build, total, most_steps))  # equal blocks need the least padding
         starts = build.op("Range", constant(0), total, length)
-        left = build.op("Sub", total, starts)
-        lengths = build.op("Where", build.op("Less", left, length), left, length)
 
         inside = Builder(self.graph)
+        first = self._start.symbol(None).dim
         for rows, source, axis, backwards in self._rows:
-            first: Dim = self._start.symbol(None).dim
             places = inside.range(*((loop.trips - 1 - first, -1) if backwards else (first, 1)), self._steps)
             rows.replace_with(inside.op("Gather", source, places, axis=axis))
         nexts, stacked = self.graph.outputs[: len(self._states)], self.stacked
         places = inside.op("Range", constant(0), length, one)
         places = inside.op("Where", inside.op("Less", places, self._length), places, constant(0))
         padded = [inside.op("Gather", rows, places) for rows in stacked]
+        assert length.item is not None
+        self._length.replace_with(inside.size(minimum(length.item, loop.trips - first)))
 
         outer = Loop(build.size(maximum(starts.shape[0], 1)), self.graph, loop.name + OVER_BLOCKS)
         outer.update(
@@ -113,7 +113,7 @@ class BlockBody:
                 Carry(self._outer(carry.initial), state, following, Value(carry.final.name))
                 for (carry, state), following in zip(self._states, nexts, strict=True)
             ],
-            slices=[Slice(starts, self._start), Slice(lengths, self._length)],
+            slices=[Slice(starts, self._start)],
         )
         blocks = [outer.add_stack(rows) for rows in padded]
         sort_nodes(self.graph)

@@ -34,7 +34,7 @@ Optimizer = Callable[[Graph, Settings, Journal], None]
 
 
 def block_loops(optimize: Optimizer, graph: Graph, context: Context) -> None:
-    if context.settings.unroll or context.settings.for_kernels:
+    if context.settings.unroll:
         return
     infer_graph(graph)
     loops = [node for node in graph.live_nodes() if isinstance(node, Loop) and _is_candidate(node, context)]
@@ -57,6 +57,8 @@ def block_loops(optimize: Optimizer, graph: Graph, context: Context) -> None:
 def _is_candidate(loop: Loop, context: Context) -> bool:
     if not loop.counted or not (loop.slices or loop.stacks) or not Builder(loop.graph).sees(loop.trips):
         return False
+    if _is_all_fused([loop, *loop.body.live_nodes()], context.settings):
+        return False
     made = [bytes_of(value) for node in loop.body.walk() for value in node.outputs if value]
     most = sum(estimate(size) for size in [*made, *map(bytes_of, loop.body.inputs)] if size is not None)
     if isinstance(loop.trips, int) and (loop.trips < 2 or loop.trips * most <= context.settings.memory_budget):
@@ -71,6 +73,11 @@ def _is_candidate(loop: Loop, context: Context) -> bool:
     else:
         return True
     return False
+
+
+def _is_all_fused(nodes: list[Node], settings: Settings) -> bool:
+    """A kernel cuts the work that it holds into blocks itself."""
+    return settings.for_kernels and not any(map(settings.stays_outside, nodes))
 
 
 def _region(loops: list[Loop]) -> list[Node]:
@@ -144,6 +151,8 @@ def _bytes_a_step(block: BlockBody, optimize: Optimizer, settings: Settings, reg
     """What the block holds at its peak for each step, once it is optimized; None unless blocks would save memory."""
     optimize(block.graph, replace(settings, skip=settings.skip | {"blocks", "order"}), Journal())
     infer_graph(block.graph)
+    if _is_all_fused(block.graph.live_nodes(), settings):
+        return None
     run = Simulation(block.graph, Sizes({block.length: _TRIAL_STEPS}))
     held = sum(allocation.size for allocation in run.at_peak if block.length in symbols(allocation.size))
     returned = sum(bytes_of(value) or 0 for value in block.stacked)

@@ -36,6 +36,7 @@ from onnxloop.passes.known_carries import slice_known_carries
 from onnxloop.passes.last_values import finish_last_values
 from onnxloop.passes.linear_scans import scan_linear
 from onnxloop.passes.log_sums import expand_log_sums
+from onnxloop.passes.masked_reads import read_masked_states
 from onnxloop.passes.merge_loops import merge_loops
 from onnxloop.passes.nests import flatten_nest
 from onnxloop.passes.order import order_nodes
@@ -99,6 +100,7 @@ PASSES = (
     Pass("speculate", Stage.STRUCTURE, each_node(speculate), "Replace a cheap, safe If by Where."),
     Pass("counters", Stage.STRUCTURE, each_loop(count_steps), "Turn counters and conditions into a trip count."),
     Pass("widen", Stage.STRUCTURE, each_loop(widen_carries), "Broadcast states before the first step."),
+    Pass("masked-reads", Stage.STRUCTURE, each_loop(read_masked_states), "Stack a masked state, not its update."),
     Pass("hoist", Stage.STRUCTURE, each_loop(hoist_invariants), "Move invariant work before the loop."),
     Pass("unswitch", Stage.STRUCTURE, each_loop(unswitch), "Move an invariant If out of the loop."),
     Pass("sequences", Stage.STRUCTURE, each_node(flatten_sequences), "Stack what is appended to a sequence."),
