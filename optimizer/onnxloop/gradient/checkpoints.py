@@ -3,13 +3,14 @@
 loop(T) { step }   ->   loop(T // K) { loop(K) { step } };  loop(T % K) { step }
 """
 
+import math
 from collections.abc import Sequence
 
 from onnxloop.graph.clone import clone
 from onnxloop.graph.ir import Graph, Node, Value, constant
 from onnxloop.graph.loop import Loop
-from onnxloop.graph.scalar import FLOAT32, INT64
-from onnxloop.graph.symbolic import Dim, at_most, floordiv, maximum
+from onnxloop.graph.scalar import FLOAT64, INT64
+from onnxloop.graph.symbolic import Dim, at_most, maximum
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.infer import infer
 from onnxloop.ops.table import is_pure
@@ -28,17 +29,18 @@ def run_in_blocks(loop: Node, build: Builder) -> None:
     if any(loop.body.outer_shape(stack.element) is None for stack in loop.stacks):
         return
     after(loop, build)
-    length = maximum(_square_root(steps, build), 1)
-    count = floordiv(steps, length)
-    done, left = count * length, maximum(steps - count * length, 0)
-
-    def rows(x: Value, start: Dim, end: Dim, *shape: Dim) -> Value:
-        return Term(build.slice(x, 0, start, end), build).reshape((*shape, *x.shape[1:])).value
+    count, length, left = _block_sizes(steps, build)
+    done, heads, tails = count * length, [], []
+    for source, _ in loop.slices:
+        rows = Term(source, build).reshape((done + left, *source.shape[1:]))
+        head, tail = build.node("Split", [rows.value, build.vector([done, left])], 2, axis=0)
+        heads.append(rows.of(head).reshape((count, length, *source.shape[1:])).value)
+        tails.append(tail)
 
     blocks = Loop(build.size(count), Graph(build.opset), f"{loop.name}.blocks")
     blocks.graph = build.graph
     states = [blocks.add_carry(carry.initial, carry.current.name) for carry in loop.carries]
-    sources = [blocks.add_slice(rows(part.source, 0, done, count, length)) for part in loop.slices]
+    sources = [blocks.add_slice(head) for head in heads]
     infer(blocks)
     first = blocks.step_symbol.dim * length
     block = _some_steps(loop, first, length, [state.current for state in states], sources, Builder(blocks.body))
@@ -47,8 +49,7 @@ def run_in_blocks(loop: Node, build: Builder) -> None:
     stacks = [blocks.add_stack(stack.stacked) for stack in block.stacks]
     after(blocks, build)
 
-    sources = [rows(part.source, done, steps, left) for part in loop.slices]
-    rest = _some_steps(loop, done, left, [state.final for state in states], sources, build)
+    rest = _some_steps(loop, done, left, [state.final for state in states], tails, build)
     rest.name = f"{loop.name}.rest"
     for carry, last in zip(loop.carries, rest.carries, strict=True):
         carry.final.replace_with(last.final)
@@ -57,12 +58,17 @@ def run_in_blocks(loop: Node, build: Builder) -> None:
         stacked.replace_with(joined.reshape(stacked.shape).value)
 
 
-def _square_root(steps: Dim, build: Builder) -> Dim:
+def _block_sizes(steps: Dim, build: Builder) -> tuple[Dim, Dim, Dim]:
+    """The number of blocks, their length, and the steps that are left."""
     if isinstance(steps, int):
-        return int(steps**0.5)
-    root = build.cast(build.op("Sqrt", build.cast(build.size(steps), FLOAT32)), INT64).item
-    assert root is not None
-    return root
+        length = math.isqrt(steps)
+        return steps // length, length, steps % length
+    # In floating point each is a new symbol. As quotients and remainders they would make every later proof slow.
+    total = Term(build.cast(build.size(steps), FLOAT64), build)
+    root = total.op("Sqrt").op("Floor").op("Max", 1)
+    count = (total / root).op("Floor")
+    sizes = [size.cast(INT64).value.symbol(None).dim for size in (count, root, total - count * root)]
+    return maximum(sizes[0], 0), maximum(sizes[1], 1), maximum(sizes[2], 0)
 
 
 def _some_steps(

@@ -35,14 +35,17 @@ def reverse_loop(
         for c in carries
     ]
     seeds = [(carry.next, state.current) for carry, state in zip(carries, states, strict=True)]
-    seeds += [(row, backward.add_slice(build.flip(given[rows]))) for row, rows in forward.stacks if rows in given]
+    sums = StepSums(forward, backward, build)
+    for row, rows in forward.stacks:
+        if rows in given:
+            seeds.append((row, seed := backward.add_slice(build.flip(given[rows]))))
+            sums.stored[seed] = given[rows]
     infer(backward)
     captured = [value for value in forward.body.captures() if value in path]
     parts = sweep(forward.body.live_nodes(), seeds, inside)
 
     for carry, state in zip(carries, states, strict=True):
         backward.set_next(state.current, total(parts[carry.current], carry.current, inside).value)
-    sums = StepSums(forward, backward, build)
     later: list[tuple[Value, Later]] = [
         (source, sums.rows(total(parts[row], row, inside).value)) for source, row in forward.slices if parts[row]
     ]
@@ -50,7 +53,7 @@ def reverse_loop(
 
     needed = needs(forward.body, backward.body)
     saved = fewest_saved(forward, needed)
-    sums.stored = _stack(forward, saved)
+    sums.stored |= _stack(forward, saved)
     recompute(forward.body, backward.body, needed, _restore(forward, backward, saved, sums.stored, build))
     after(backward, build)
     starts = [

@@ -19,7 +19,7 @@ from onnxloop.ops.infer import declare_inputs, infer_graph
 from onnxloop.ops.layout import windows
 from onnxloop.ops.table import UnknownError, succeeds
 from onnxloop.passes.cuda_cells import replace_by_loops
-from onnxloop.passes.pipeline import PASSES, Stage, run_passes
+from onnxloop.passes.pipeline import PASSES, Stage, all_passes, run_passes
 from onnxloop.passes.prepare import finish, prepare, raise_opset
 from onnxloop.passes.rewriting import Context, each_loop, sweep
 
@@ -130,8 +130,8 @@ def _set_inputs(graph: Graph, inputs: list[Value]) -> None:
 
 
 def _run(graph: Graph, names: Collection[str]) -> None:
-    skipped = frozenset(entry.name for entry in PASSES if entry.name not in names)
-    run_passes(graph, Settings(skip=skipped, small=True, for_kernels=True), Journal())
+    skipped = frozenset(entry.name for entry in all_passes() if entry.name not in names)
+    run_passes(graph, Settings(skip=skipped, small=True), Journal())
     infer_graph(graph)
 
 

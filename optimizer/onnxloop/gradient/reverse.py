@@ -57,6 +57,9 @@ def _require_tensors(node: Node, path: set[Value]) -> None:
 
 def _reverse(node: Node, gradients: list[Term | None], path: set[Value], parts: Parts, build: Builder) -> None:
     given = {value: gradient.value for value, gradient in zip(node.outputs, gradients, strict=True) if gradient}
+    for value, gradient in given.items():
+        if gradient.producer and gradient.name == gradient.producer.op.lower():  # a name for reports
+            gradient.name = f"{value.name}.grad"
     if isinstance(node, Loop):
         for value, gradient in reverse_loop(node, given, path, partial(_sweep, path), build):
             parts[value].append(Term(gradient, build))

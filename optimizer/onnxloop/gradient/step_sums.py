@@ -28,9 +28,9 @@ class StepSums:
     def __init__(self, forward: Loop, backward: Loop, build: Builder):
         self.forward, self.backward, self.build = forward, backward, build
         self.inside = Builder(backward.body)
-        self.stored: Mapping[Value, Value] = {}  # values at all steps that the forward loop has
+        self.stored: dict[Value, Value] = {}  # values at all steps that exist before the backward loop
         # Inner loops have collected their products already, and stacking those would multiply the memory.
-        self.innermost = not any(isinstance(node, Loop) for node in backward.body.walk())
+        self.innermost = not any(isinstance(node, Loop) for node in forward.body.walk())
 
     def rows(self, value: Value) -> Later:
         """A value of the draft at all steps, in the order of the forward loop."""
