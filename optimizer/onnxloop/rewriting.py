@@ -54,8 +54,10 @@ class Rewriter:
         self._progress("Rewriting")
         try:
             build = self._builder(self._original, settings, journal)
+        except OnnxloopError:
+            raise
         except Exception:
-            self._require_valid_original()
+            self._require_valid_original(strictly=True)
             raise
         return Attempt(build, journal, Check("not checked", "the check is switched off"))
 
@@ -99,7 +101,7 @@ class Rewriter:
             raise
         except Exception as error:
             if not checker.probes:
-                self._require_valid_original()
+                self._require_valid_original(strictly=True)
             reason = f"it raised {type(error).__name__}: {one_line(error)}"
             return Attempt(Build(self._original), journal, Check("differs", reason))
         self._progress("Checking against the original")
@@ -120,16 +122,16 @@ class Rewriter:
     def _original_flaw(self) -> str:
         return _flaw(self._original)
 
-    def _require_valid_original(self) -> None:
+    def _require_valid_original(self, strictly: bool = False) -> None:
         """Asked only after something failed: ONNX Runtime runs many models that the ONNX checker refuses."""
-        if self._original_flaw:
-            raise OnnxloopError(f"the model is not valid ONNX: {self._original_flaw}")
+        if flaw := _flaw(self._original, strictly):
+            raise OnnxloopError(f"the model is not valid ONNX: {flaw}")
 
 
-def _flaw(model: ModelProto) -> str:
+def _flaw(model: ModelProto, strictly: bool = False) -> str:
     try:
         if fits_one_file(model):
-            onnx.checker.check_model(model)
-    except (onnx.checker.ValidationError, ValueError) as error:
+            onnx.checker.check_model(model, full_check=strictly)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
         return one_line(error)
     return ""

@@ -82,6 +82,7 @@ def forms(case):
         sizes = [name for name in others if case.feed[name].dtype.kind in "iu"]
         yield _with_constants(case, [first, *others], "constant")
         yield _in_loop(case)
+        yield _in_loop(_with_free_sizes(_with_constants(case, sizes, "free")))
         for label, names in {"weights": others, "sizes": sizes if sizes != others else []}.items():
             if names:
                 yield _in_loop(_with_constants(case, names, label))
@@ -94,6 +95,17 @@ def _with_constants(case, names, label):
     model.graph.input.extend(value for value in case.model.graph.input if value.name not in names)
     model.graph.initializer.extend(numpy_helper.from_array(case.feed[name], name) for name in names)
     return Case(f"{case.name}+{label}", model, {name: value for name, value in case.feed.items() if name not in names})
+
+
+def _with_free_sizes(case):
+    for value in case.model.graph.input:
+        for dim in value.type.tensor_type.shape.dim:
+            if dim.dim_value != 1:
+                dim.dim_param = f"n{dim.dim_value}"
+    for value in case.model.graph.output:
+        for dim in value.type.tensor_type.shape.dim:
+            dim.Clear()
+    return case
 
 
 def _in_loop(case):

@@ -81,6 +81,16 @@ def test_a_file_that_is_no_usable_model(name, tmp_path, output):
     refused(message, tmp_path / name, output)
 
 
+@pytest.mark.parametrize("check", [False, True])
+def test_a_model_that_parses_but_makes_no_sense(check, output):
+    model = recurrence()
+    model.graph.node[-1].output.append("one_too_many")
+    refused("not valid ONNX", model, output, check=check)
+    model = recurrence()
+    model.graph.initializer[0].raw_data += b"more"
+    refused("the data of 'u' does not fit", model, output, check=check)
+
+
 def test_a_folder_and_a_name_that_is_too_long(tmp_path, output):
     refused("is a folder", output.parent, output)
     refused("cannot read|does not exist", tmp_path / ("x" * 5000), output)

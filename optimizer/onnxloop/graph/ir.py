@@ -17,6 +17,7 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
+from onnxloop.errors import OnnxloopError
 from onnxloop.graph import scalar
 from onnxloop.graph.symbolic import Dim, Shape, Symbol, symbols
 
@@ -135,7 +136,12 @@ class Constant(Value, gs.Constant):
 
     @cached_property
     def array(self) -> np.ndarray:
-        return self.source if isinstance(self.source, np.ndarray) else onnx.numpy_helper.to_array(self.source)
+        if isinstance(self.source, np.ndarray):
+            return self.source
+        try:
+            return onnx.numpy_helper.to_array(self.source)
+        except ValueError as error:
+            raise OnnxloopError(f"the model is damaged: the data of {self.name!r} does not fit its type") from error
 
     @property
     def values(self) -> np.ndarray:
