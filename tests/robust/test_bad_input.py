@@ -20,7 +20,7 @@ from robust_support import COMMAND, command, contents, recurrence, set_entry, wi
 
 import onnxloop
 from onnxloop import OnnxloopError
-from support import normal, session
+from support import normal, parse, session
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 8192\n"
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs signals and resource limits")
@@ -83,8 +83,10 @@ def test_a_file_that_is_no_usable_model(name, tmp_path, output):
 
 @pytest.mark.parametrize("check", [False, True])
 def test_a_model_that_parses_but_makes_no_sense(check, output):
-    model = recurrence()
-    model.graph.node[-1].output.append("one_too_many")
+    model = parse("""g (float[T,2] x) => (float[T,2] y) {
+        y = Scan(x) <num_scan_inputs = 1, scan_input_axes = [0, 0],
+            body = b (float[2] r) => (float[2] o) { o = Sin(r) }>
+    }""")
     refused("not valid ONNX", model, output, check=check)
     model = recurrence()
     model.graph.initializer[0].raw_data += b"more"
