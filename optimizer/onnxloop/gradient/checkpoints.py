@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from onnxloop.graph.clone import clone
 from onnxloop.graph.ir import Graph, Node, Value, constant
 from onnxloop.graph.loop import Loop
-from onnxloop.graph.scalar import FLOAT64, INT64
+from onnxloop.graph.scalar import FLOAT64, INT32
 from onnxloop.graph.symbolic import Dim, at_most, maximum
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.infer import infer
@@ -63,11 +63,11 @@ def _block_sizes(steps: Dim, build: Builder) -> tuple[Dim, Dim, Dim]:
     if isinstance(steps, int):
         length = math.isqrt(steps)
         return steps // length, length, steps % length
-    # In floating point each is a new symbol. As quotients and remainders they would make every later proof slow.
+    # By way of floats each is a plain symbol, and in int32 their products provably do not overflow.
     total = Term(build.cast(build.size(steps), FLOAT64), build)
     root = total.op("Sqrt").op("Floor").op("Max", 1)
     count = (total / root).op("Floor")
-    sizes = [size.cast(INT64).value.symbol(None).dim for size in (count, root, total - count * root)]
+    sizes = [size.cast(INT32).value.symbol(None).dim for size in (count, root, total - count * root)]
     return maximum(sizes[0], 0), maximum(sizes[1], 1), maximum(sizes[2], 0)
 
 
