@@ -11,6 +11,7 @@ from onnxloop.report.markup import tag
 FATES = {
     "ahead": "moved before the loop",
     "behind": "moved after the loop",
+    "inward": "moved into the step",
     "merged": "merged or replaced",
     "removed": "removed",
     "fused": "in a kernel",
@@ -36,7 +37,9 @@ def fate_before(box: Box) -> str:
 
 
 def fate_after(box: Box) -> str:
-    return "fused" if box.fused else "merged" if fate_before(box) == "merged" else "kept"
+    if box.fused:
+        return "fused"
+    return "inward" if box.rewrite == "sink" else "merged" if fate_before(box) == "merged" else "kept"
 
 
 def draw(boxes: list[Box], after: bool, obstacles: Mapping[str, str]) -> Element:
