@@ -37,6 +37,7 @@ _FULL_VECTOR = 16  # elements
 def fuse(program: Program) -> Program:
     body = _merge(_live(program.body), _are_siblings)
     body = _checks_first(_inline(body, _writers(body)))
+    body = _join_halves(body)
     for _ in range(2):  # each step makes room for the other
         body = _live(_forward(body, _writers(body), _rewritten(body)))
         body = _live(_merge(body, _share_a_buffer))
@@ -270,6 +271,36 @@ def _recounted(expr: Expr, counters: dict[Dim, Symbol], nest: Nest) -> Expr:
     )
 
 
+def _join_halves(block: Block) -> Block:
+    """Two copies that each take one side of an axis of length 2, such as the directions, become one to forward."""
+    done: list[Statement] = []
+    for statement in block:
+        both = _both_halves(done[-1], statement) if done else None
+        done[len(done) - bool(both) :] = [both or statement]
+    return tuple(done)
+
+
+def _both_halves(a: Statement, b: Statement) -> Nest | None:
+    if not (isinstance(a, Nest) and isinstance(b, Nest) and a.serial is b.serial is None):
+        return None
+    accesses = [*a.targets, *a.values, *b.targets, *b.values]
+    if len(accesses) != 4 or any(access.op != "load" or scalar.lookups(access) for access in accesses):
+        return None
+    if (a.reads, a.writes, [*map(extent, a.axes)]) != (
+        b.reads,
+        b.writes,
+        [*map(extent, b.axes)],
+    ) or a.reads == a.writes:
+        return None
+    side, b = Symbol("i", limit=2), b.substituted({old: new.dim for old, new in zip(b.axes, a.axes, strict=True)})
+    target, value = (
+        buffer_of(x)(tuple(i + (j - i) * side.dim for i, j in zip(position_of(x), position_of(y), strict=True)))
+        for x, y in zip((*a.targets, *a.values), (*b.targets, *b.values), strict=True)
+    )
+    both = Nest((side, *a.axes), (target,), (value,))
+    return both if _covers(value, both.axes) and is_affine(position_of(target), both.axes) else None
+
+
 def _forward(block: Block, writers: Counter[Buffer], rewritten: set[Buffer]) -> Block:
     """Remove copies by making their source a part of their target from the start."""
     position = len(block)
@@ -300,7 +331,8 @@ def _forwarding(
         return None
     if destination.role is Role.STATE and writers[source] > 1 and source not in rewritten:
         return None  # filled in parts, the state could no longer be cut into pieces
-    turned = _innermost(value) != _innermost(target)
+    along = [slope(position_of(target)[-1], axis) for axis in _innermost(value) if target.dims]
+    turned = _innermost(value) != _innermost(target) and along != [1]
     if turned and any(isinstance(statement, Steps) and source in statement.writes for statement in block):
         return None  # each step would touch a cache line for each element
     in_a_step = any(symbol.limit is not None for symbol in target.symbols.difference(copy.axes))

@@ -6,6 +6,7 @@ from functools import partial
 
 from onnxloop.graph.symbolic import Dim, Symbol, at_most, estimate, product
 from onnxloop.kernels.cost import arithmetic, weight_bytes, weights_in, work
+from onnxloop.kernels.cpu.windows import slide_windows
 from onnxloop.kernels.ir import Block, Nest, Statement, Steps, Tile, accesses, buffer_of, extent, position_of, walk
 from onnxloop.kernels.tiling import Cut, alone, state_axes, tile
 
@@ -20,7 +21,7 @@ _LIGHT_STEP = 8192  # work for each row; below this, rows are interleaved to hid
 
 
 def block_for_cpu(body: Block, lanes: int) -> Block:
-    return _by_columns(tile(body, partial(_cuts, lanes)), lanes)
+    return _by_columns(slide_windows(tile(body, partial(_cuts, lanes))), lanes)
 
 
 def _cuts(lanes: int, block: Block, around: tuple[Tile, ...]) -> Iterator[Cut]:
