@@ -3,7 +3,6 @@
 y * Floor(keep + uniform),  y * Cast(uniform >= rate),  SelectV2(uniform >= rate, y, 0)   ->   _Dropout(y, ...)
 """
 
-
 from onnxloop.graph.ir import Graph, Node, Value
 from onnxloop_converters.tensorflow.tidying import number_in
 

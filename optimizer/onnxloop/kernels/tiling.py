@@ -80,9 +80,9 @@ def tile(
     return tuple(map(inner, block))
 
 
-def alone(nest: Nest, axis: Symbol, length: int) -> Tile:
-    """One nest in parallel pieces."""
-    return _apply([nest], _Alignment({nest: axis}, {}, set()), Cut(nest, nest, axis, length), set())
+def alone(unit: Nest | Steps, axis: Symbol, length: int) -> Tile:
+    """One nest in parallel pieces, or one loop in blocks of steps."""
+    return _apply([unit], _Alignment({unit: axis}, {}, set()), Cut(unit, unit, axis, length), set())
 
 
 def enclosed(block: Block, seed: Statement, joins: Callable[[Statement], bool]) -> Block:

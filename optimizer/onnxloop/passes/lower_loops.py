@@ -10,6 +10,7 @@ from onnxloop.graph.order import sort_nodes
 from onnxloop.graph.scalar import BOOL, FLOAT32, INT64
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.infer import infer_graph, record
+from onnxloop.passes.near_weights import bring_weights_near
 from onnxloop.passes.pitfalls import avoid_pitfalls
 from onnxloop.passes.rewriting import settle
 from onnxloop.provider.table import HOST_INPUTS
@@ -31,6 +32,7 @@ def lower_loops(graph: Graph, device: str = "cpu") -> None:
         (_as_scan if loop.slices else _as_loop)(loop, build)
         loop.graph.nodes += later
     avoid_pitfalls(graph)
+    bring_weights_near(graph)
 
 
 def _fits_scan(loop: Loop) -> bool:

@@ -9,7 +9,7 @@ for block:                              ->          for t in block: u[t - start 
 from dataclasses import replace
 from functools import partial
 
-from onnxloop.graph.scalar import Expr
+from onnxloop.graph.scalar import TRUE, Expr
 from onnxloop.graph.symbolic import Dim, Shape, Symbol, at_most, symbols, within
 from onnxloop.kernels.ir import (
     Block,
@@ -17,6 +17,7 @@ from onnxloop.kernels.ir import (
     Nest,
     Role,
     Statement,
+    Steps,
     Tile,
     accesses,
     buffer_of,
@@ -26,18 +27,25 @@ from onnxloop.kernels.ir import (
     position_of,
     redirect,
     span,
+    walk,
 )
+from onnxloop.kernels.tiling import alone
 from onnxloop.ops.table import replaced
+
+_STEPS = 48  # of a block, for a loop that has none yet
 
 
 def slide_windows(block: Block, outside: frozenset[Buffer] = frozenset()) -> Block:
-    for tile in [statement for statement in block if isinstance(statement, Tile) and not statement.parallel]:
-        at = block.index(tile)
+    for reader in block:
+        if reader not in block or not (tile := _in_blocks(reader)):
+            continue
+        at = block.index(reader)
         private = tile.reads.keys() - tile.writes.keys() - outside - buffers_in(block[at + 1 :]).keys()
         for buffer in [buffer for buffer in tile.reads if buffer in private and buffer.role is Role.TEMPORARY]:
-            tiles = (_slid(block[:at], block[at], buffer, axis) for axis in range(len(buffer.shape)))
-            if found := next(filter(None, tiles), None):
-                block, at = (*found, *block[at + 1 :]), len(found) - 1
+            tries = (_slid(block[:at], tile, buffer, axis) for axis in range(len(buffer.shape)))
+            if found := next(filter(None, tries), None):
+                before, tile = found
+                block, at = (*before, tile, *block[at + 1 :]), len(before)
     return tuple(
         statement.with_blocks(partial(slide_windows, outside=outside.union(buffers_in(block[:at] + block[at + 1 :]))))
         if isinstance(statement, Tile) and statement.parallel
@@ -46,8 +54,15 @@ def slide_windows(block: Block, outside: frozenset[Buffer] = frozenset()) -> Blo
     )
 
 
-def _slid(before: Block, tile: Statement, buffer: Buffer, axis: int) -> Block | None:
-    assert isinstance(tile, Tile)
+def _in_blocks(statement: Statement) -> Tile | None:
+    if isinstance(statement, Steps):
+        counted = not statement.count and statement.going is TRUE and statement.stop.op == "index"
+        inner = any(isinstance(part, Steps) and part.count for part in walk(statement.body))
+        return alone(statement, statement.counter, _STEPS) if counted and not inner else None
+    return statement if isinstance(statement, Tile) and not statement.parallel else None
+
+
+def _slid(before: Block, tile: Tile, buffer: Buffer, axis: int) -> tuple[Block, Tile] | None:
     start, size = tile.index.dim * tile.length, tile.rest.dim if tile.rest else tile.length
     users = [statement for statement in before if buffer in statement.buffers]
     fills = [s for s in users if isinstance(s, Nest) and s.serial is None and len(s.targets) == 1]
@@ -80,7 +95,7 @@ def _slid(before: Block, tile: Statement, buffer: Buffer, axis: int) -> Block | 
     axes, at = span(replaced(buffer.shape, axis, overlap))
     carry = Nest(axes, (window(at),), (shifted(-tile.length, at),))
     kept = redirect((s for s in before if s is not main and s not in tails), {buffer: partial(shifted, 0)})
-    return (*kept, replace(tile, body=(*redirect((piece, *tile.body), {buffer: partial(shifted, start)}), carry)))
+    return kept, replace(tile, body=(*redirect((piece, *tile.body), {buffer: partial(shifted, start)}), carry))
 
 
 def _place(fill: Nest, axis: int) -> Dim:
