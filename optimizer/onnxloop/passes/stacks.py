@@ -11,7 +11,7 @@ from onnxloop.graph.order import ancestors
 from onnxloop.graph.symbolic import symbols
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.layout import permutation, windows
-from onnxloop.ops.table import axis_of, is_pure, replaced, succeeds
+from onnxloop.ops.table import axis_of, is_pure, known_ints, replaced, succeeds
 from onnxloop.passes.batch_outputs import narrows
 from onnxloop.passes.rewriting import Context, after, size_of
 from onnxloop.passes.slices import one_row
@@ -83,7 +83,7 @@ def _narrow(loop: Loop, stack: Stack, reader: Node, order: list[int], build: Bui
         if not order[axis] or places.rank > 1:
             return False
         dropped = [] if places.rank else [axis]
-        cuts = [("Gather", [constant(places.array.reshape(-1))], {"axis": order[axis] - 1})]
+        cuts = [("Gather", [constant(known_ints(places))], {"axis": order[axis] - 1})]
     elif succeeds(windows, reader):
         taken = {axis: window for axis, window in windows(reader).items() if window != (0, 1, rows.shape[axis])}
         if not all(order[a] and w.step > 0 and not symbols(w.start, w.size) for a, w in taken.items()):
