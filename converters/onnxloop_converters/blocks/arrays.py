@@ -69,10 +69,11 @@ class TensorArray:
         at = build.reshape(as_int64(build, index), (1,))
         return array.scatter(build, at, build.unsqueeze(value, [0]))
 
-    def scatter(self, build: Builder, indices: Value, rows: Value) -> TensorArray:
-        array, added = self._admit(build, rows)
+    def scatter(self, build: Builder, indices: Value, rows: Value, add: bool = False) -> TensorArray:
+        array, (values, *extents) = self._admit(build, rows)
         at = build.unsqueeze(as_int64(build, indices), [1])
-        parts = [build.op("ScatterND", part, at, new) for part, new in zip(array.parts, added, strict=True)]
+        parts = [build.op("ScatterND", array.rows, at, values, **({"reduction": "add"} if add else {}))]
+        parts += [build.op("ScatterND", array.parts[1], at, new) for new in extents]
         return replace(array.on(parts), length=self.length)
 
     def append(self, build: Builder, value: Value) -> TensorArray:

@@ -1,6 +1,7 @@
 """The steps from a file to a model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from onnxloop_converters.blocks.table import blaming
 from onnxloop_converters.tensorflow.dropout import DROPOUT, mark_dropout
 from onnxloop_converters.tensorflow.formats import Stored
 from onnxloop_converters.tensorflow.handles import ADD_ROWS, HANDLE_OPS, thread_handles
-from onnxloop_converters.tensorflow.interface import Shapes, declared_inputs, pinned_inputs
+from onnxloop_converters.tensorflow.interface import Shapes, declared_inputs, pinned_inputs, with_equal_sizes
 from onnxloop_converters.tensorflow.loading import CALLS, CASES, FORWARDED, IFS, WHILES
 from onnxloop_converters.tensorflow.operators import TABLE
 from onnxloop_converters.tensorflow.reading import PLACEHOLDERS, Program, read_program
@@ -59,22 +60,32 @@ def _translated(program: Program, pinned: Mapping[Value, np.ndarray], shapes: Sh
     needed = needed_values(program.graph)
     nodes = [node for node in program.graph.walk() if not needed.isdisjoint(node.outputs)]
     _require_supported(nodes)
-    build = model.start(declared_inputs(program.inputs, pinned, shapes, nodes))
-    inputs = {given.value: x for given, x in zip(program.inputs, build.graph.inputs, strict=True)}
-    inputs |= {value: Constant(array, value.name) for value, array in pinned.items()}
-    translator = Translator(needed, program.variables, inputs)
-    try:
-        translator.run(program.graph, build)
-    except OnnxloopError as error:
-        if vague := [x.name for x in inputs.values() if x.shape is None]:
-            raise OnnxloopError(f"{error}; the rank of {', '.join(vague)} is unknown: give it with --shape") from error
-        raise
+    declared = declared_inputs(program.inputs, pinned, shapes, nodes)
+    while True:
+        build = model.start(declared)
+        inputs = {given.value: x for given, x in zip(program.inputs, build.graph.inputs, strict=True)}
+        inputs |= {value: Constant(array, value.name) for value, array in pinned.items()}
+        translator = Translator(needed, program.variables, inputs)
+        with _hint_at_ranks(inputs.values()):
+            translator.run(program.graph, build)
+        if declared == (declared := with_equal_sizes(declared, translator.equal_sizes)):
+            break
     results = []
     for name, value in zip(program.outputs, program.graph.outputs, strict=True):
         if not isinstance(state := translator.state(value), Value):
             raise OnnxloopError(f"the output {name!r} is a list of tensors, not a tensor")
         results.append((name, state))
     return model.finish(build, results)
+
+
+@contextmanager
+def _hint_at_ranks(inputs: Iterable[Value]) -> Iterator[None]:
+    try:
+        yield
+    except OnnxloopError as error:
+        if vague := [x.name for x in inputs if x.shape is None]:
+            raise OnnxloopError(f"{error}; the rank of {', '.join(vague)} is unknown: give it with --shape") from error
+        raise
 
 
 def _require_supported(nodes: list[Node]) -> None:

@@ -8,6 +8,8 @@ from onnx import helper
 
 from onnxloop.graph.ir import Node, Value
 from onnxloop.graph.loop import Loop
+from onnxloop.graph.symbolic import Dim, Symbol, as_atom
+from onnxloop.ops.table import known_ints
 from onnxloop.specialize import pinned_array
 from onnxloop_converters.blocks import model
 from onnxloop_converters.blocks.table import blaming
@@ -41,10 +43,36 @@ def declared_inputs(
     for given in inputs:
         name = given.value.name
         rank = len(shapes[name]) if name in shapes else ranks.get(given.value)
-        declared.append(
-            (name, _dtype(given), given.shape if given.shape is not None or rank is None else [None] * rank)
-        )
+        sizes = given.shape if given.shape is not None or rank is None else [None] * rank
+        declared.append((name, _dtype(given), None if sizes is None else list(sizes)))
     return declared
+
+
+def equal_sizes(node: Node, operands: list[Value]) -> list[Sequence[Dim]]:
+    """Groups of sizes that the operator refuses to take unless they are equal."""
+    if any(x.shape is None for x in operands):
+        return []
+    if node.op == "Select":
+        return [*zip(*(x.shape for x in operands if x.shape), strict=False)]
+    if node.op == "ConcatV2":
+        columns = list(zip(*(x.shape for x in operands[:-1]), strict=False))
+        return [column for axis, column in enumerate(columns) if axis != known_ints(operands[-1])[0] % len(columns)]
+    return []
+
+
+def with_equal_sizes(declared: list[model.Input], groups: Iterable[Sequence[Dim]]) -> list[model.Input]:
+    """Placeholders have no names for their sizes. Those that must be equal get one, which lets states keep a shape."""
+    shapes = {name: list(shape) for name, _, shape in declared if shape is not None}
+    for group in set(map(tuple, groups)):
+        atoms = [atom.origin for atom in map(as_atom, group) if isinstance(atom, Symbol) and atom.origin]
+        places = [(x.name, axis) for x, axis in atoms if axis is not None and x.owner and not x.owner.parent]
+        if len(set(places)) > 1:
+            names = {shapes[name][axis] for name, axis in places} - {None}
+            places += [(name, k) for name, shape in shapes.items() for k, size in enumerate(shape) if size in names]
+            first, first_axis = min(places)
+            for name, axis in places:
+                shapes[name][axis] = f"{first}[{first_axis}]"
+    return [(name, dtype, shapes.get(name)) for name, dtype, _ in declared]
 
 
 def _dtype(given: Input) -> np.dtype:

@@ -1,5 +1,6 @@
 """Edits of the loaded graph that leave only data flow, so that what the outputs need can be read off its edges."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -10,7 +11,7 @@ from onnxloop.ops.table import UnknownError
 from onnxloop.passes.known_branch import branches_of, is_if
 from onnxloop_converters.tensorflow.schema import array_of
 
-# They change state that later calls see, so they are needed, and unsupported, even where no output reads them.
+# Later calls see what these change, so they are needed, and unsupported, wherever an output reads their variable.
 _MUTATIONS = ("Assign", "ResourceScatter", "ResourceApply", "ResourceStridedSliceAssign", "ScatterUpdate")
 
 
@@ -59,22 +60,24 @@ def number_in(value: Value) -> Any:
 
 def needed_values(graph: Graph) -> set[Value]:
     """What the outputs depend on, result by result through loops and branches. Assertions are not among it."""
-    links: dict[Value, list[Value]] = {}
-    pending = list(graph.outputs)
+    links: dict[Value, list[Value]] = defaultdict(list)
     for node in graph.walk():
         if isinstance(node, Loop):
             for carry in node.carries:
-                links[carry.final] = [carry.current]
-                links[carry.current] = [carry.initial, carry.next, carry.final, node.condition, node.proceed]
+                links[carry.final] += [carry.current]
+                links[carry.current] += [carry.initial, carry.next, carry.final, node.condition, node.proceed]
         elif node.bodies:
             for result, *returned in zip(node.outputs, *(body.outputs for body in node.bodies), strict=True):
-                links[result] = [node.inputs[0], *returned]
+                links[result] += [node.inputs[0], *returned]
         else:
-            links |= dict.fromkeys(node.outputs, node.inputs)
-            pending += node.outputs if node.op.startswith(_MUTATIONS) else []
+            for result in node.outputs:
+                links[result] += node.inputs
+            if node.op.startswith(_MUTATIONS):
+                links[node.input(0)] += node.outputs
     needed: set[Value] = set()
+    pending = list(graph.outputs)
     while pending:
         if (value := pending.pop()) not in needed:
             needed.add(value)
-            pending += links.get(value, ())
+            pending += links[value]
     return needed

@@ -6,12 +6,14 @@ from functools import partial
 from onnxloop.graph.ir import Constant, Graph, Node, Value
 from onnxloop.graph.loop import Loop
 from onnxloop.graph.scalar import BOOL
+from onnxloop.graph.symbolic import Dim
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.table import UnknownError
 from onnxloop_converters.blocks.arrays import TensorArray
 from onnxloop_converters.blocks.control import State, branch, while_loop
 from onnxloop_converters.blocks.table import blaming
 from onnxloop_converters.blocks.tensors import like
+from onnxloop_converters.tensorflow.interface import equal_sizes
 from onnxloop_converters.tensorflow.operators import TABLE, TAKE_ARRAYS
 from onnxloop_converters.tensorflow.reading import Variables
 from onnxloop_converters.tensorflow.schema import array_of
@@ -24,6 +26,7 @@ class Translator:
     def __init__(self, needed: set[Value], variables: Variables, inputs: dict[Value, Value]):
         self.needed, self.variables = needed, variables
         self.states: dict[Value, State] = dict(inputs)
+        self.equal_sizes: list[Sequence[Dim]] = []  # that operators outside any branch insist on
 
     def state(self, value: Value) -> State:
         return value if isinstance(value, Constant) else self.states[value]
@@ -50,6 +53,8 @@ class Translator:
         if node.op not in TAKE_ARRAYS and any(isinstance(operand, TensorArray) for operand in operands):
             raise UnknownError("it is applied to a list of tensors")
         made = TABLE[node.op](build, node.attrs, *operands)
+        if all(isinstance(scope.parent, Loop | None) for scope in build.graph.scopes()):
+            self.equal_sizes += equal_sizes(node, [x for x in operands if isinstance(x, Value)])
         results = made if isinstance(made, Sequence) else [made]
         for position, value in enumerate(node.outputs):
             if value in self.needed:

@@ -128,7 +128,10 @@ class _Recovery:
         graph.nodes = nodes
         if stray := [node for node in graph.live_nodes() if self._open(node, decided)]:
             raise _refuse(stray[0], "is in conds that are not nested")
-        sort_nodes(graph)
+        try:
+            sort_nodes(graph)
+        except OnnxloopError as error:
+            raise OnnxloopError(f"a branch that reads its own cond's result is not supported: {error}") from error
 
     def _cond_of(self, seed: Node, predicate: Value, decided: Guards, places: dict[Node, int]) -> set[Node]:
         """All that hangs together with `seed` under the predicate, with the Merges that end it."""

@@ -3,9 +3,11 @@
 Gather(x, Range(a, b, -1))       it becomes a Slice, which reads a negative bound as counted from the end
 Reshape(x, Concat(0, size, 3))   the size becomes -1, which fails when x is empty
 MatMul(Cast(Transpose(x)), w)    the first two change places, which can leave the graph broken and crash
+Mul(Div(1, a), b)                it becomes Div(b, a), for integers too
 """
 
 from onnxloop.graph.ir import Graph, Node, Value, constant
+from onnxloop.graph.scalar import INT32, INT64
 from onnxloop.graph.symbolic import at_most
 
 
@@ -15,6 +17,10 @@ def avoid_pitfalls(graph: Graph) -> None:
     for node in pending:
         if not node.domain and (_becomes_wrong_slice(node) or _loses_a_size(node)):
             node.set_input(1, _disguised(node.inputs[1], graph))
+        if _is_integer_reciprocal(node):
+            quotient = graph.append(Node("Div", node.inputs, [Value(node.output.name)])).output
+            node.op = "Max"  # of one input
+            node.set_inputs([quotient])
         graph.append(_cast_first(node, graph) if _is_cast_before_product(node) else node)
         for body in node.bodies:
             avoid_pitfalls(body)
@@ -30,6 +36,12 @@ def _loses_a_size(node: Node) -> bool:
     if node.op != "Reshape" or node.attrs.get("allowzero") or not (request := node.input(1).made_by("Concat")):
         return False
     return any(part.array is not None and not part.array.all() for part in request.inputs)
+
+
+def _is_integer_reciprocal(node: Node) -> bool:
+    if node.op != "Div" or node.domain or node.inputs[0].item != 1 or node.inputs[0].dtype not in (INT32, INT64):
+        return False
+    return any(user.op == "Mul" for user in node.output.outputs)
 
 
 def _is_cast_before_product(node: Node) -> bool:

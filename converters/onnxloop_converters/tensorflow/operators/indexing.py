@@ -4,12 +4,22 @@ import functools
 
 from onnxloop.graph.ir import Value, constant
 from onnxloop.graph.scalar import INT64
-from onnxloop.graph.symbolic import maximum, minimum
+from onnxloop.graph.symbolic import Shape, maximum, minimum, product
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.table import UnknownError, known_ints, wrap_axis
 from onnxloop_converters.blocks.formulas import Term
-from onnxloop_converters.blocks.tensors import as_int64, dim_of, iota, like, one_hot, rank_of, shape_of, with_shape
-from onnxloop_converters.tensorflow.operators.table import TABLE, Attrs, known_int, register, type_attr
+from onnxloop_converters.blocks.tensors import (
+    as_int64,
+    count_up_to,
+    dim_of,
+    iota,
+    like,
+    one_hot,
+    rank_of,
+    shape_of,
+    with_shape,
+)
+from onnxloop_converters.tensorflow.operators.table import TABLE, Attrs, known_int, part_count, register, type_attr
 
 
 def _gather(build: Builder, x: Value, indices: Value, axis: int, batch: int) -> Value:
@@ -68,7 +78,31 @@ def _unique(build: Builder, attrs: Attrs, x: Value) -> list[Value]:
     return [values, build.cast(with_shape(build, positions, shape_of(x)), type_attr(attrs, "out_idx"))]
 
 
-def _offsets(build: Builder, shape: tuple) -> Term:
+@register("DynamicPartition")
+def _partition(build: Builder, attrs: Attrs, x: Value, parts: Value) -> list[Value]:
+    rows, flat = _as_rows(build, x, parts)
+    chosen = [build.op("Equal", flat, like(flat, part)) for part in range(part_count(attrs, "num_partitions"))]
+    return [build.op("Compress", rows, flags, axis=0) for flags in chosen]
+
+
+@register("DynamicStitch", "ParallelDynamicStitch")
+def _stitch(build: Builder, _: Attrs, *operands: Value) -> Value:
+    count = len(operands) // 2
+    pairs = [_as_rows(build, x, indices) for indices, x in zip(operands[:count], operands[count:], strict=True)]
+    length = count_up_to(build, build.concat([flat for _, flat in pairs], 0))
+    result = build.full((length, *pairs[0][0].shape[1:]), 0, operands[-1].dtype)
+    for rows, flat in pairs:  # one at a time, since later ones win
+        result = build.op("ScatterND", result, build.unsqueeze(as_int64(build, flat), [1]), rows)
+    return result
+
+
+def _as_rows(build: Builder, x: Value, indices: Value) -> tuple[Value, Value]:
+    """`x` with one row for each index, and the indices as a vector."""
+    count = product(shape_of(indices))
+    return with_shape(build, x, (count, *shape_of(x)[indices.rank :])), with_shape(build, indices, (count,))
+
+
+def _offsets(build: Builder, shape: Shape) -> Term:
     """Each entry's column less its row."""
     return Term(build, iota(build, shape[-1])) - Term(build, iota(build, shape[-2], 1))
 

@@ -6,7 +6,7 @@ from onnxloop.graph.ir import Value, constant
 from onnxloop.graph.scalar import FLOAT64, INT32
 from onnxloop.graph.symbolic import Dim, Shape, floordiv, maximum, modulo, product
 from onnxloop.ops.builder import Builder
-from onnxloop.ops.table import UnknownError, known_ints, wrap_axis
+from onnxloop.ops.table import known_ints, replaced, wrap_axis
 from onnxloop_converters.blocks import tensors
 from onnxloop_converters.blocks.arrays import TensorArray
 from onnxloop_converters.blocks.control import State
@@ -24,12 +24,11 @@ from onnxloop_converters.tensorflow.operators.table import (
     TABLE,
     Attrs,
     known_int,
+    part_count,
     register,
     register_for_arrays,
     type_attr,
 )
-
-_MOST_PARTS = 20_000
 
 
 def _measure(op: str, build: Builder, attrs: Attrs, x: Value) -> Value:
@@ -91,20 +90,22 @@ def _squeeze(build: Builder, attrs: Attrs, x: Value) -> Value:
     return build.squeeze(x, axes) if axes else build.op("Squeeze", x)
 
 
-def _count(attrs: Attrs, name: str) -> int:
-    if not 0 <= attrs[name] <= _MOST_PARTS:
-        raise UnknownError(f"it has {attrs[name]} results")
-    return attrs[name]
+@register("ConcatOffset")
+def _concat_offsets(build: Builder, _: Attrs, axis: Value, *shapes: Value) -> list[Value]:
+    sizes, along = [sizes_in(build, shape) for shape in shapes], known_int(axis)
+    starts = itertools.accumulate((shape[along] for shape in sizes[:-1]), initial=0)
+    zeros = [0] * len(sizes[0])
+    return [build.cast(build.vector(replaced(zeros, along % len(zeros), n)), shapes[0].dtype) for n in starts]
 
 
 @register("Unpack")
 def _unpack(build: Builder, attrs: Attrs, x: Value) -> list[Value]:
-    return tensors.unstack(build, x, _count(attrs, "num"), attrs.get("axis", 0))
+    return tensors.unstack(build, x, part_count(attrs, "num"), attrs.get("axis", 0))
 
 
 @register("Split")
 def _split(build: Builder, attrs: Attrs, axis: Value, x: Value) -> list[Value]:
-    count, along = _count(attrs, "num_split"), known_int(axis)
+    count, along = part_count(attrs, "num_split"), known_int(axis)
     size = x.shape and x.shape[along]
     if isinstance(size, int):
         return build.split(x, [size // count] * count, along)

@@ -15,7 +15,7 @@ from onnxloop.ops.table import UnknownError
 from onnxloop_converters.blocks.arrays import TensorArray
 from onnxloop_converters.blocks.control import State
 from onnxloop_converters.blocks.formulas import Term
-from onnxloop_converters.blocks.tensors import as_int64, count_up_to, dim_of, iota, shape_of, with_shape
+from onnxloop_converters.blocks.tensors import as_int64, count_up_to, dim_of, iota, shape_of
 from onnxloop_converters.tensorflow.handles import ADD_ROWS
 from onnxloop_converters.tensorflow.operators.layout import sizes_in
 from onnxloop_converters.tensorflow.operators.table import TABLE, TAKE_ARRAYS, Attrs, register_for_arrays, type_attr
@@ -131,9 +131,7 @@ def _add_rows(build: Builder, _: Attrs, array: TensorArray, handle: Value, indic
         indices, rows = (build.unsqueeze(x, [0]) for x in (indices, rows))
     if _grows(handle):
         array = array.resized(build, maximum(array.length, count_up_to(build, indices)))
-    if not array.blank:
-        rows = with_shape(build, build.op("Add", rows, _gather(build, array, indices)), (rows.shape[0], *array.element))
-    return _scatter(build, array, indices, rows, grow=False)
+    return array.scatter(build, indices, rows, add=True)
 
 
 _SHORT: dict[str, Callable[..., Any]] = {

@@ -7,7 +7,7 @@ import numpy as np
 
 from onnxloop.graph.ir import Value
 from onnxloop.graph.scalar import INT32
-from onnxloop.ops.table import known_ints
+from onnxloop.ops.table import UnknownError, known_ints
 from onnxloop_converters.blocks.table import Table
 from onnxloop_converters.tensorflow.schema import dtype_of
 
@@ -15,6 +15,7 @@ Attrs = dict[str, Any]
 TABLE = Table("TensorFlow")
 TAKE_ARRAYS: set[str] = set()
 register = TABLE.register
+_MOST_PARTS = 20_000
 
 
 def register_for_arrays(*ops: str) -> Callable[[Any], Any]:
@@ -24,6 +25,12 @@ def register_for_arrays(*ops: str) -> Callable[[Any], Any]:
 
 def type_attr(attrs: Attrs, name: str, default: np.dtype = INT32) -> np.dtype:
     return dtype_of(attrs[name]) if name in attrs else default
+
+
+def part_count(attrs: Attrs, name: str) -> int:
+    if not 0 <= attrs[name] <= _MOST_PARTS:
+        raise UnknownError(f"it has {attrs[name]} results, and the limit is {_MOST_PARTS}")
+    return attrs[name]
 
 
 def known_int(value: Value) -> int:
