@@ -4,7 +4,7 @@ import pytest
 from onnxloop.graph.loop import Loop
 from onnxloop.journal import Journal, Settings
 from onnxloop.passes.pipeline import rewritten
-from support import STEPS, all_but, loop, optimized, per_step
+from support import STEPS, all_but, loop, normal, optimized, per_step
 
 SKIP = all_but("accumulators", "hoist", "counters", "speculate", "branches")
 CONSTANTS = {"k0": 0, "k1": 1, "k3": 3, "k7": 7, "one": [1], "full": [2, 1], "first": np.zeros((), bool)}
@@ -56,3 +56,31 @@ def test_a_decoder_that_stops_at_its_end_token_has_fixed_shapes():
     (view,) = [node for node in graph.walk() if isinstance(node, Loop)]
     assert all(map(view.keeps_shape, view.carries))
     assert all(view.body.outer_shape(value) is not None for node in view.body.walk() for value in node.outputs)
+
+
+def history(read):
+    """Appends a function of what `read` sees of the rows so far."""
+    body = f"later = Add(i, k1) {read} h = Tanh(seen) row = Unsqueeze(h, one) hs2 = Concat<axis = 1>(hs, row)"
+    states = ["float[2,?] hs = hs0 -> hs2 -> all"]
+    return loop("(int64 n) => (float[2,?] all)", states, body, hs0=normal(2, 2), last=-1, **CONSTANTS)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        "seen = Gather<axis = 1>(hs, last)",
+        "seen = Gather<axis = 1>(hs, later)",
+        "sizes = Shape(hs) size = Gather(sizes, k1) at = Sub(size, k1) seen = Gather<axis = 1>(hs, at)",
+        "sizes = Shape(hs) seen = Cast<to = 1>(sizes)",
+    ],
+)
+def test_the_last_row_of_a_growing_tensor_is_carried(read):
+    result, journal = optimized(history(read), [{"n": np.array(n)} for n in STEPS], skip=SKIP)
+    assert "accumulators" in journal.rewrites_done()
+    assert "Gather" not in per_step(result)
+
+
+@pytest.mark.parametrize("read", ["seen = Gather<axis = 1>(hs, i)", "seen = ReduceMax<axes = [1], keepdims = 0>(hs)"])
+def test_other_reads_keep_a_tensor_growing(read):
+    _, journal = optimized(history(read), [{"n": np.array(n)} for n in STEPS], skip=SKIP)
+    assert "accumulators" not in journal.rewrites_done()

@@ -13,7 +13,7 @@ from onnxloop.ops.builder import Builder
 from onnxloop.ops.elements import KnownElements, has_plain_facts
 from onnxloop.ops.indexing import Scatter
 from onnxloop.ops.table import UnknownError, replaced
-from onnxloop.passes.read_back import Writes, replace_reads
+from onnxloop.passes.read_back import Writes, replace_last_rows, replace_reads
 from onnxloop.passes.rewriting import Context, after
 from onnxloop.passes.sequences import can_concatenate, concatenated
 
@@ -32,7 +32,7 @@ def stack_accumulators(loop: Loop, build: Builder, context: Context) -> None:
         try:
             if carry.current in loop.body.outputs or loop.body.outputs.count(carry.next) > 1:
                 raise UnknownError(_READ_BACK)
-            row, assemble = _grown(loop, carry, node) if node.op == "Concat" else _filled(loop, carry, node, build)
+            row, assemble = (_grown if node.op == "Concat" else _filled)(loop, carry, node, build)
         except UnknownError as reason:
             context.declined(node, str(reason))
             continue
@@ -50,9 +50,7 @@ def _is_read(carry: Carry) -> bool:
     return len(carry.current.users) > 1 or len(carry.next.users) > 1
 
 
-def _grown(loop: Loop, carry: Carry, node: Node) -> tuple[Value, Assemble]:
-    if _is_read(carry):
-        raise UnknownError(_READ_BACK)
+def _grown(loop: Loop, carry: Carry, node: Node, outside: Builder) -> tuple[Value, Assemble]:
     added, axis = [value for value in node.inputs if value is not carry.current], node.attrs["axis"]
     shape = loop.body.outer_shape(added[0]) if len(added) == 1 and len(node.inputs) == 2 else None
     if not shape or not can_concatenate(shape, axis, loop.graph.opset):
@@ -63,12 +61,14 @@ def _grown(loop: Loop, carry: Carry, node: Node) -> tuple[Value, Assemble]:
     ):
         raise UnknownError("after zero steps the result might have another shape")
     behind = node.inputs[0] is carry.current
+    if _is_read(carry) and not (behind and replace_last_rows(loop, carry, axis, added[0], outside)):
+        raise UnknownError(_READ_BACK)
 
     def assemble(rows: Value, build: Builder) -> Value:
         parts = [carry.initial, concatenated(rows if behind else build.flip(rows), axis, build)]
         return build.concat(parts if behind else parts[::-1], axis)
 
-    return added[0], assemble
+    return node.inputs[behind], assemble
 
 
 def written_row(loop: Loop, node: Node) -> Writes:

@@ -8,7 +8,8 @@ import numpy as np
 from onnxloop.graph.ir import Graph, Node, Value, constant
 from onnxloop.graph.loop import UNLIMITED, Carry, Loop, Slice, Stack
 from onnxloop.ops.builder import Builder
-from onnxloop.ops.infer import infer
+from onnxloop.ops.infer import infer, record
+from onnxloop.passes.guards import drop_guard
 from onnxloop.passes.rewriting import Context, after, settle
 
 
@@ -30,7 +31,7 @@ def raise_loops(graph: Graph, context: Context) -> None:
         if node.op == "Loop" and not node.domain:
             holder = _from_loop(node, build)
         elif node.op == "Scan" and not node.domain and _ranks_suffice(node):
-            holder = _from_scan(node, build)
+            _assume_first_shapes(holder := _from_scan(node, build))
         else:
             build.add(node)
         for body in holder.bodies:
@@ -41,6 +42,7 @@ def raise_loops(graph: Graph, context: Context) -> None:
             _place_scan_outputs(node, holder, build)
         elif node.op == "Scan" and not node.domain:
             context.declined(node, "the rank of a scanned input or output is unknown")
+        drop_guard(holder, build)
 
 
 def _take_over(node: Node, limit: Value) -> tuple[Loop, list[Value], list[Value], list[Value]]:
@@ -112,6 +114,13 @@ def _from_scan(node: Node, build: Builder) -> Loop:
     )
     after(loop, build)
     return loop
+
+
+def _assume_first_shapes(loop: Loop) -> None:
+    """A Scan's states keep their shapes. Inference cannot show that while a loop in the body is not raised yet."""
+    for carry in loop.carries:
+        if carry.current.shape is None:
+            record(carry.current, carry.initial.dtype, carry.initial.shape)
 
 
 def _place_scan_outputs(node: Node, loop: Loop, build: Builder) -> None:

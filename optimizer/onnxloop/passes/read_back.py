@@ -2,6 +2,7 @@
 
 loop { ids[:, step] = y;  done = any(ids == END, axis 1) }   ->   loop(seen) { ...; seen |= y == END;  done = seen }
 loop { x = ids[:, step];  ids[:, step + 1] = f(x) }          ->   loop(x = ids[:, 0]) { ...; next x = f(x) }
+loop { h = hs[-1];  hs = Concat(hs, f(h)) }                  ->   loop(h = hs[-1]) { ...; next h = f(h) }
 """
 
 from typing import NamedTuple
@@ -11,7 +12,7 @@ import numpy as np
 from onnxloop.graph.ir import Node, Value, constant
 from onnxloop.graph.loop import Carry, Loop
 from onnxloop.graph.scalar import INT32, INT64
-from onnxloop.graph.symbolic import Dim, within
+from onnxloop.graph.symbolic import Dim, at_most, within
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.elementwise import is_elementwise
 from onnxloop.ops.infer import record
@@ -61,6 +62,41 @@ def replace_reads(loop: Loop, carry: Carry, writes: Writes, update: Value, build
         reader.replace_with(inside.reshape(newest_row, reader.output.shape))
     for chain in chains:
         _keep_running(loop, carry, writes.axis, row, chain, build)
+    return True
+
+
+def replace_last_rows(loop: Loop, carry: Carry, axis: int, added: Value, build: Builder) -> bool:
+    """The same for a carry that each step appends `added` to, and reads only the last row or the shape of."""
+    first, gain = carry.initial.shape[axis], added.shape[axis]
+    if (
+        not at_most(1, first)
+        or not at_most(1, gain)
+        or replaced(carry.initial.shape, axis) != replaced(added.shape, axis)
+    ):
+        return False
+    sizes = {carry.current: first + gain * loop.step_symbol.dim, carry.next: first + gain * (loop.step_symbol.dim + 1)}
+    readers = {reader: tensor for tensor in sizes for reader in tensor.outputs if reader is not carry.next.producer}
+    for reader, tensor in readers.items():
+        last = (-1, tensor.shape[axis] - 1, sizes[tensor] - 1)
+        measures = reader.op == "Shape" and not reader.attrs
+        if reader.graph is not loop.body or reader.domain:
+            return False
+        if not measures and not any(_takes_row(reader, tensor, axis, position) for position in last):
+            return False
+    if not build.sees(first, *added.shape):
+        return False
+    inside = Builder(loop.body)
+    rows = {carry.next: inside.slice(added, axis, gain - 1, gain)}
+    rows[carry.current] = _new_state(loop, build.slice(carry.initial, axis, first - 1, first), "row")
+    loop.set_next(rows[carry.current], rows[carry.next])
+    for reader in carry.final.outputs:  # if there are no others, nothing needs stacking
+        if reader.op == "Gather" and not reader.domain and _takes_row(reader, carry.final, axis, -1):
+            reader.set_input(0, loop.carries[-1].final)
+    for reader, tensor in readers.items():
+        if reader.op == "Shape":
+            reader.replace_with(inside.vector(replaced(added.shape, axis, sizes[tensor])))
+        else:
+            reader.replace_with(inside.reshape(rows[tensor], reader.output.shape))
     return True
 
 
