@@ -4,9 +4,11 @@ Paddle runs a gradient block inside the saved scope of its forward step. Here th
 body's values directly; those that it turns out to need are then stacked, and all others die within their step.
 """
 
+from collections.abc import Collection
+
 from onnxloop.gradient import backpropagate
 from onnxloop.gradient.saving import needs, recompute
-from onnxloop.graph.ir import Value
+from onnxloop.graph.ir import Graph, Value
 from onnxloop.graph.loop import Loop
 from onnxloop.graph.order import descendants, sort_nodes
 from onnxloop.ops.builder import Builder
@@ -18,7 +20,7 @@ from onnxloop_converters.paddle.program import EMPTY, GRAD, Op
 from onnxloop_converters.paddle.recurrent import loop_of, state_names
 from onnxloop_converters.paddle.scope import TABLE, Scope, Trace
 
-_VIEWS = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Transpose")
+_VIEWS = ("Reshape", "Squeeze", "Unsqueeze", "Transpose")
 
 
 def _forward(scope: Scope, op: Op) -> tuple[Op, Trace]:
@@ -95,8 +97,16 @@ def _recurrent_grad(scope: Scope, op: Op) -> None:
     scope.assign([*parameters, *inputs], [*finals[len(previous) :], *stacks])
 
 
+def drop_identities(graph: Graph, kept: Collection[object] = ()) -> None:
+    """They only told the operands of a differentiated op apart."""
+    for node in list(graph.walk()):
+        if node.op == "Identity" and node.output not in kept:
+            node.replace_with(node.inputs[0])
+
+
 def _save_steps(forward: Loop, backward: Loop, build: Builder) -> None:
     """Stack what the backward body reads of the forward one. Views and what no step changes are made again instead."""
+    drop_identities(forward.body)
     needed = needs(forward.body, backward.body)
     random = [value for node in forward.body.live_nodes() if not is_pure(node) for value in node.outputs]
     varying = descendants(forward.body, [*forward.body.inputs, *random])
@@ -112,6 +122,8 @@ def _save_steps(forward: Loop, backward: Loop, build: Builder) -> None:
     stored |= {value: forward.add_stack(value) for value in saved if value not in stored}
     infer(forward)
     restored = {value: backward.add_slice(build.flip(stored[value])) for value in saved}
+    for value, row in restored.items():
+        row.name = value.name
     recompute(forward.body, backward.body, needed, restored)
     infer(backward)
     sort_nodes(build.graph)

@@ -52,10 +52,11 @@ def convert_program(path: Path, outputs: Sequence[str], signature: str | None) -
         needed = cut(program.block, names)
         _require_convertible(program, needed)
         arrays = read_parameters(path, program, [name for name in program.parameters if name in needed])
-        scope = _translate(program, arrays, {})
-        if same := _same_sizes(scope.shared.equal_sizes):
-            scope = _translate(program, arrays, same)
-        _drop_identities(scope)
+        same: dict[str, str] = {}
+        scope = _translate(program, arrays, same)
+        while (more := _same_sizes(same, scope.shared.equal_sizes)) != same:
+            scope = _translate(program, arrays, same := more)
+        gradients.drop_identities(scope.build.graph, set(scope.values.values()))
         return finish(scope.build, [(name, _output(scope, name, program)) for name in names])
 
 
@@ -109,9 +110,9 @@ def _translate(program: Program, arrays: Mapping[str, np.ndarray], same: Mapping
     return scope
 
 
-def _same_sizes(pairs: Iterable[tuple[Dim, Dim]]) -> dict[str, str]:
+def _same_sizes(known: Mapping[str, str], pairs: Iterable[tuple[Dim, Dim]]) -> dict[str, str]:
     """One name for each group of the inputs' sizes that must be equal. Paddle declares them all as -1."""
-    same: dict[str, str] = {}
+    same = dict(known)
     for pair in pairs:
         group = {same.get(name, name) for name in _input_sizes(*pair)}
         if len(group) > 1:
@@ -127,14 +128,6 @@ def _input_sizes(*dims: Dim) -> list[str]:
         elif isinstance(atom, Symbol) and atom.name and atom.origin and atom.origin[1] is not None:
             names.append(atom.name)
     return names
-
-
-def _drop_identities(scope: Scope) -> None:
-    """They only told the operands of a differentiated op apart."""
-    results = set(scope.values.values())
-    for node in list(scope.build.graph.walk()):
-        if node.op == "Identity" and node.output not in results:
-            node.replace_with(node.inputs[0])
 
 
 def _output(scope: Scope, name: str, program: Program) -> Value:

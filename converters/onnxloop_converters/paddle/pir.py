@@ -5,6 +5,8 @@ import json
 import math
 from typing import Any
 
+from google.protobuf.message import DecodeError
+
 from onnxloop.ops.table import UnknownError
 from onnxloop_converters.paddle.program import DEEPEST, DTYPES, PIR, Block, Op, Program, Slots, Variable, control, copy
 
@@ -18,7 +20,10 @@ _CHANGED = {"assign_out_": 1, "array_pop": 0, "batch_norm_": None, "sync_batch_n
 
 
 def read_pir(content: bytes) -> Program:
-    document = json.loads(content)
+    try:
+        document = json.loads(content)
+    except ValueError as error:
+        raise DecodeError from error
     reader = _Reader()
     reader.program.block = reader.block(document["program"]["regions"][0], [], 0)
     reader.program.outputs = [name for _, name in sorted(reader.fetched)]

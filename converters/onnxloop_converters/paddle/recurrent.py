@@ -28,7 +28,8 @@ def _recurrent(scope: Scope, op: Op) -> None:
     sequences = [scope.tensor(name) for name in op.inputs["inputs"]]
     initials = [scope.tensor(name) for name in op.inputs.get("initial_states", [])[: len(previous)]]
     outputs = [name for name in op.outputs["outputs"] if name in op.wanted]
-    scope.shared.equal_sizes += [(shape_of(sequences[0])[0], shape_of(x)[0]) for x in sequences]
+    for x in sequences:
+        scope.expect_equal(shape_of(sequences[0])[:1], shape_of(x)[:1])
     shapes: list[PartialShape] = [shape_of(initial) for initial in initials]  # as they are at every step
     drafts: list[Scope] = []
 
@@ -60,6 +61,5 @@ def _recurrent(scope: Scope, op: Op) -> None:
 def _kept(scope: Scope, shape: PartialShape, following: Value) -> PartialShape:
     if len(shape) != len(shape_of(following)):
         raise UnknownError(f"the state {following.name!r} changes its rank")
-    pairs = list(zip(shape, following.shape, strict=True))
-    scope.shared.equal_sizes += [(before, after) for before, after in pairs if before is not None]
-    return tuple(before if before == after else None for before, after in pairs)
+    scope.expect_equal(shape, following.shape)
+    return tuple(before if before == after else None for before, after in zip(shape, following.shape, strict=True))

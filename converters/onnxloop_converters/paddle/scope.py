@@ -10,7 +10,7 @@ from typing import NamedTuple
 from onnxloop.graph.ir import Node, Value
 from onnxloop.graph.symbolic import Dim
 from onnxloop.ops.builder import Builder
-from onnxloop.ops.table import UnknownError
+from onnxloop.ops.table import PartialShape, UnknownError
 from onnxloop_converters.blocks.control import State
 from onnxloop_converters.blocks.table import Table, blaming
 from onnxloop_converters.paddle.program import GRAD, Block, Op, Variable
@@ -35,7 +35,7 @@ class Translation:
     variables: Mapping[str, Variable]
     traces: dict[Op, Trace] = field(default_factory=dict)
     visits: dict[Op, int] = field(default_factory=dict)
-    equal_sizes: list[tuple[Dim, Dim]] = field(default_factory=list)  # as recurrent ops need them to be
+    equal_sizes: list[tuple[Dim, Dim]] = field(default_factory=list)  # see `Scope.expect_equal`
 
 
 @dataclass
@@ -56,6 +56,11 @@ class Scope:
 
     def assign(self, names: Iterable[str], states: Iterable[State]) -> None:
         self.values.update(zip(names, states, strict=True))
+
+    def expect_equal(self, a: PartialShape, b: PartialShape) -> None:
+        """Note sizes that the program needs to be equal, unless only a branch does."""
+        if not any(graph.parent and graph.parent.op == "If" for graph in self.build.graph.scopes()):
+            self.shared.equal_sizes += [(x, y) for x, y in zip(a, b, strict=False) if x is not None and y is not None]
 
     def inner(self, build: Builder, *bound: Mapping[str, State]) -> Scope:
         """A scope for a body, in which the first of `bound` that has a name wins."""

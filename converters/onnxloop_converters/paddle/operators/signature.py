@@ -69,6 +69,9 @@ def _call(
     arguments = [_operand(build, op, position, spec, read) for position, spec in enumerate(operands.split())]
     given = {name: value for name, value in op.attrs.items() if value not in ([], "")}
     attrs = {keyword: given[name] for keyword, names in keywords.items() for name in names if name in given}
+    if op.type == "sum" and isinstance(arguments[0][0], Value):  # unlike ONNX's, it does not broadcast
+        for part in arguments[0]:
+            scope.expect_equal(arguments[0][0].shape or (), part.shape or ())
     returned = function(build, *arguments, **attrs)
     results = {}
     for position, (slot, result) in enumerate(zip(out.split(), _as_tuple(returned), strict=False)):
