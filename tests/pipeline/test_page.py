@@ -26,6 +26,14 @@ def test_each_node_is_followed_to_its_fate(tmp_path):
     assert loop.compiled and fates(loop)["Cos"] == fates(loop)["Sin"] == "fused"
 
 
+def test_a_copy_for_long_inputs_does_not_take_the_loops_place(tmp_path):
+    plain, copied = (
+        onnxloop.inspect(recurrent_model(), portable=True, html=tmp_path / "r.html", **options).histories
+        for options in ({"skip": "blocks"}, {"memory_budget": "1kB"})
+    )
+    assert len(copied) > len(plain) and fates(copied[0]) == fates(plain[0])
+
+
 def test_a_loop_that_is_gone_names_the_pass(tmp_path):
     page = tmp_path / "r.html"
     onnxloop.inspect(recurrent_model(), portable=True, shape={"x": [3, 4]}, unroll=True, html=page)

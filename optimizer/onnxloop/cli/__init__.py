@@ -1,5 +1,7 @@
 """The command line: parses options, calls the API and shows its results."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -21,6 +23,8 @@ def main() -> None:
         raise KeyboardInterrupt
 
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin as NumPy loads
+    gc.set_threshold(50_000)  # graphs are many small objects that stay alive
+    atexit.register(gc.freeze)  # a last collection would only delay the exit
     earlier = {number: signal.signal(number, stop) for number in _STOPS}
     try:
         from onnxloop.cli.commands import app

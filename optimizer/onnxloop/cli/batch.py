@@ -1,5 +1,6 @@
 """One verb on each of several models: where their files go, and a failure that does not stop the rest."""
 
+import gc
 import os
 import sys
 import traceback
@@ -81,22 +82,29 @@ def reporting_failure(verb: str, models: list[Path], json: bool) -> Iterator[Non
 
 def run(tasks: list[Task]) -> int:
     """The exit status."""
-    several, statuses = len(tasks) > 1, []
+    several, statuses = len(tasks) > 1, list[Status]()
     for task in tasks:
-        prefix = f"{printable(str(task.model))}: " if several else ""
-        result, made = _attempt(task, prefix)
-        with writing_to("standard output"):
-            if task.json:
-                json_view.show(result)
-            elif made:
-                terminal.show(result, titled=several)
-        if result.error:
-            unwritten = "; no model was written" if made and "output" in task.options else ""
-            complain(f"{prefix}{result.error}{unwritten}")
-        statuses.append(result.status)
+        if statuses:
+            gc.collect()  # one model's weights go before the next is read
+        statuses.append(_run_one(task, several))
     if several and (failed := len(tasks) - statuses.count(Status.OK)):
         complain(f"{failed} of {len(tasks)} models failed")
     return max(EXIT_CODES[status] for status in statuses)
+
+
+def _run_one(task: Task, several: bool) -> Status:
+    prefix = f"{printable(str(task.model))}: " if several else ""
+    result, made = _attempt(task, prefix)
+    result.options = {name: value for name, value in task.options.items() if name != "output"}
+    with writing_to("standard output"):
+        if task.json:
+            json_view.show(result)
+        elif made:
+            terminal.show(result, titled=several)
+    if result.error:
+        unwritten = "; no model was written" if made and "output" in task.options else ""
+        complain(f"{prefix}{result.error}{unwritten}")
+    return result.status
 
 
 def _attempt(task: Task, prefix: str) -> tuple[Result, bool]:

@@ -51,7 +51,11 @@ class Historian:
         self._fused: set[Node] = set()
 
     def watch(self, rewrite: str, graph: Graph) -> None:
-        present = {node.name: node for node in graph.walk() if isinstance(node, Loop)}
+        loops, known = (
+            [node for node in graph.walk() if isinstance(node, Loop)],
+            {each.loop for each in self._loops.values()},
+        )
+        present = {loop.name: loop for loop in sorted(loops, key=known.__contains__)}  # a copy has its original's name
         for name, followed in self._loops.items():
             if name not in present and followed.latest is not None:
                 followed.left = dict.fromkeys(followed.arrived, rewrite) | followed.left
