@@ -4,7 +4,7 @@ import shutil
 from itertools import combinations
 
 import pytest
-from doc_examples import recurrent_model
+from doc_examples import ROOT, recurrent_model
 
 import onnxloop
 from onnxloop.protos import nested_graphs
@@ -28,8 +28,8 @@ def test_each_node_is_followed_to_its_fate(tmp_path):
 
 def test_a_copy_for_long_inputs_does_not_take_the_loops_place(tmp_path):
     plain, copied = (
-        onnxloop.inspect(recurrent_model(), portable=True, html=tmp_path / "r.html", **options).histories
-        for options in ({"skip": "blocks"}, {"memory_budget": "1kB"})
+        onnxloop.inspect(ROOT / "models/slstm/model.onnx", portable=True, html=tmp_path / "r.html", skip=skip).histories
+        for skip in ("blocks", "")
     )
     assert len(copied) > len(plain) and fates(copied[0]) == fates(plain[0])
 
