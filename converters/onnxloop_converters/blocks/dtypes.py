@@ -1,7 +1,9 @@
 """Operators on types for which ONNX Runtime has no kernel, expressed with those that it has."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Iterator, Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 import onnx
@@ -9,6 +11,7 @@ from onnx import helper
 
 from onnxloop.graph.ir import TENSOR, Node, Value
 from onnxloop.graph.save import make_attribute
+from onnxloop.graph.scalar import FLOAT64, INT64
 from onnxloop.ops.builder import Builder
 from onnxloop.passes.rewriting import Context
 from onnxloop_converters.blocks.formulas import FORMULAS
@@ -26,26 +29,35 @@ DTypes = list[np.dtype | None]
 
 
 def use_existing_kernels(node: Node, build: Builder, context: Context) -> None:
-    dtypes: DTypes = [value.dtype for value in node.inputs]
-    plain = all(value.type == TENSOR and value.dtype is not None for value in node.inputs if value)
-    if node.bodies or node.domain or not plain or _runs(node, dtypes):
+    typed = all(value.type == TENSOR and value.dtype is not None for value in node.inputs if value)
+    if node.bodies or node.domain or not typed or _runs(node, [value.dtype for value in node.inputs]):
         return
-    formula: Callable[[Builder, Node], Value] | None = FORMULAS.get(node.op)
-    schema = onnx.defs.get_schema(node.op, build.opset)
-    kinds = [schema.inputs[min(k, len(schema.inputs) - 1)].type_str for k in range(len(dtypes))]
-    for kind, narrow in dict(zip(kinds, dtypes, strict=True)).items():
-        for name in _WIDER.get(str(narrow), "").split() if not (formula and narrow == np.int64) else ():
-            wider = [np.dtype(name) if other == kind and old else old for other, old in zip(kinds, dtypes, strict=True)]
-            if _runs(node, wider):
-                inputs = [x and build.cast(x, dtype) for x, dtype in zip(node.inputs, wider, strict=True)]
-                results = enumerate(build.like(node, inputs))
-                widened = [schema.outputs[min(k, len(schema.outputs) - 1)].type_str for k in range(len(node.outputs))]
-                node.replace_with(*(build.cast(y, narrow) if y and widened[k] == kind else y for k, y in results))
-                context.done(node, "computed in a wider type")
-                return
-    if formula and node.inputs[0].dtype != np.float32:
+    formula = FORMULAS.get(node.op)
+    if formula and node.inputs[0].dtype in (FLOAT64, INT64):
         node.replace_with(formula(build, node))
-        context.done(node, "spelled out")
+        context.done(node, "spelled out an operator")
+    elif results := _in_wider_type(node, build):
+        node.replace_with(*results)
+        context.done(node, "computed in a wider type")
+
+
+def _in_wider_type(node: Node, build: Builder) -> list[Value] | None:
+    """Operands and results that share a type parameter of the operator change together."""
+    schema = onnx.defs.get_schema(node.op, build.opset)
+    operands = list(zip(_parameters(schema.inputs), (value.dtype for value in node.inputs), strict=False))
+    for parameter, narrow in dict.fromkeys(operands):
+        for name in _WIDER.get(str(narrow), "").split():
+            dtypes = [np.dtype(name) if (p, str(old)) == (parameter, str(narrow)) else old for p, old in operands]
+            if _runs(node, dtypes):
+                inputs = [x and build.cast(x, dtype) for x, dtype in zip(node.inputs, dtypes, strict=True)]
+                results = zip(_parameters(schema.outputs), build.like(node, inputs), strict=False)
+                return [build.cast(y, narrow) if y and p == parameter else y for p, y in results]
+    return None
+
+
+def _parameters(formals: Sequence[Any]) -> Iterator[str]:
+    """The last one stands for any number."""
+    return itertools.chain((formal.type_str for formal in formals), itertools.repeat(formals[-1].type_str))
 
 
 def _runs(node: Node, dtypes: DTypes) -> bool:

@@ -84,7 +84,7 @@ def _hint_at_ranks(inputs: Iterable[Value]) -> Iterator[None]:
         yield
     except OnnxloopError as error:
         if vague := [x.name for x in inputs if x.shape is None]:
-            raise OnnxloopError(f"{error}; the rank of {', '.join(vague)} is unknown: give it with --shape") from error
+            raise OnnxloopError(f"{error}; give the shape of {', '.join(vague)} with --shape") from error
         raise
 
 

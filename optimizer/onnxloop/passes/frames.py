@@ -85,7 +85,8 @@ class _Grouping:
 
     def _assign(self, node: Node) -> None:
         before = [other for other in predecessors(node, self.controls) if other in self.homes]
-        frame, *others = dict.fromkeys(self.homes[other] for other in before) or [self.root]
+        outside = [self.root for x in node.inputs if x and not x.producer and x.array is None]  # the graph's inputs
+        frame, *others = dict.fromkeys([*(self.homes[other] for other in before), *outside]) or [self.root]
         if others:
             inner = frame if frame.parent else others[0]
             places = " and ".join(f"frame {f.name!r}" if f.parent else "outside any frame" for f in (frame, others[0]))

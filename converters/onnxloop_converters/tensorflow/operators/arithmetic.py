@@ -16,7 +16,7 @@ from onnxloop_converters.blocks.arrays import TensorArray
 from onnxloop_converters.blocks.control import State, branch
 from onnxloop_converters.blocks.formulas import Term, expm1, log1p, selu
 from onnxloop_converters.blocks.layers import along
-from onnxloop_converters.blocks.tensors import as_int64, floor_div, floor_mod, like, shape_of, with_shape
+from onnxloop_converters.blocks.tensors import as_int64, floor_div, floor_mod, like, with_shape
 from onnxloop_converters.tensorflow.dropout import DROPOUT
 from onnxloop_converters.tensorflow.operators.table import (
     TABLE,
@@ -146,8 +146,13 @@ def _bias_add(build: Builder, attrs: Attrs, x: Value, bias: Value) -> Value:
 @register("Select")
 def _select(build: Builder, _: Attrs, condition: Value, x: Value, y: Value) -> Value:
     """Nothing broadcasts, but a vector of conditions picks whole rows."""
-    shape = shape_of(x)
-    if len(shape_of(condition)) == 1 and len(shape) > 1:
+    shape = y.shape if x.shape is None else x.shape
+    if shape is None or condition.shape is None:
+        sizes = build.op("Shape", condition)
+        missing = build.op("Sub", *(build.op("Shape", vector) for vector in (build.op("Shape", x), sizes)))
+        sizes = build.concat([sizes, build.op("Expand", constant([1]), missing)], 0)
+        condition = build.op("Reshape", condition, sizes, allowzero=1)
+    elif condition.rank == 1 and len(shape) > 1:
         condition = build.padded(with_shape(build, condition, shape[:1]), len(shape))
     return build.op("Where", condition, x, y)
 
