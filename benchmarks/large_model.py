@@ -24,9 +24,16 @@ COMMANDS = ("convert", "optimize --no-check", "compile --no-check", "optimize", 
 
 
 def write_model(folder: Path, layers: int, width: int = WIDTH, in_loop: bool = False) -> Path:
-    """Dense layers before a small recurrence, or inside its step. Every other weight is stored transposed."""
+    """Dense layers before a small recurrence, or inside its step.
+
+    Of many layers before it, every other one transposes its weight. Elsewhere the model itself would need those copies
+    all at once, or a copy as large as half of its weights.
+    """
+    transposes = layers > 2 and not in_loop
     dense = " ".join(
-        f"v{k} = {'Transpose' if k % 2 else 'Identity'}(w{k}) p{k} = MatMul(a{k}, v{k}) a{k + 1} = Tanh(p{k})"
+        f"v{k} = Transpose(w{k}) p{k} = MatMul(a{k}, v{k}) a{k + 1} = Tanh(p{k})"
+        if transposes and k % 2
+        else f"p{k} = MatMul(a{k}, w{k}) a{k + 1} = Tanh(p{k})"
         for k in range(layers)
     )
     before = "" if in_loop else f"a0 = Identity(x) {dense}"
