@@ -43,7 +43,6 @@ _ONE_TO_ONE = {op: op for op in _SAME_NAME.split()} | {
     "LogicalAnd": "And",
     "LogicalNot": "Not",
     "LogicalOr": "Or",
-    "Maximum": "Max",
     "Minimum": "Min",
     "RealDiv": "Div",
     "Rint": "Round",
@@ -116,6 +115,22 @@ TABLE.update(
     LeakyRelu=lambda build, attrs, x: build.op("LeakyRelu", x, alpha=attrs.get("alpha", 0.2)),
     PlaceholderWithDefault=lambda _build, _attrs, default: default,
 )
+
+
+@register("Maximum")
+def _maximum(build: Builder, _: Attrs, x: Value, y: Value) -> Value:
+    """`tf.clip_by_value` is a Minimum and a Maximum. As a Clip, it is recognized in a hard sigmoid."""
+    inner = x.made_by("Min")
+    low, high = y.array, inner.inputs[1].array if inner else None
+    if (
+        inner
+        and low is not None
+        and high is not None
+        and low.shape == high.shape == ()
+        and -np.inf < low <= high < np.inf
+    ):
+        return build.op("Clip", inner.inputs[0], y, inner.inputs[1])
+    return build.op("Max", x, y)
 
 
 @register("Mod", "TruncateMod")
