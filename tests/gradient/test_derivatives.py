@@ -78,6 +78,7 @@ CASES = [
     ("y = MaxPool<kernel_shape=[2,3], strides=[1,2]>(a)", "N,2,4,6"),
     ("y = AveragePool<kernel_shape=[3], strides=[2], pads=[1,1]>(a)", "N,2,6"),
     ("y = AveragePool<kernel_shape=[2,2], pads=[1,0,0,1], count_include_pad=1>(a)", "1,2,N,4"),
+    ("k = Constant<value_floats=[1.0, 2.5]>() y = Resize(a, , k)", "N,2"),
     ("y, kept = Dropout(a)", "4"),
     ("y = CastLike(a, b)", "4", "2"),
     ("y = ReverseSequence(a, tiles)", "4,2,2"),
@@ -166,6 +167,12 @@ def test_a_normalization_matches_its_definition(operator, centring):
         for nodes in (f"y = {operator}<axis=1, epsilon=0.1>(a, b)", spelled_out)
     )
     assert_close(got, expected)
+
+
+def test_half_precision_adds_up_repeated_rows():
+    model = parse("g (float16[3] a) => (float16[4] y) { y = Gather(a, twice) }", **INTEGERS)
+    feed = {"a": np.zeros(3, np.float16), "y.grad": np.array([1, 2, 3, 4], np.float16)}
+    assert_close(session(differentiate(model, ["a"])).run(["a.grad"], feed), [np.array([2, 0, 8], np.float16)])
 
 
 def test_every_elementwise_operator_on_floats_has_a_slope():

@@ -135,9 +135,17 @@ def test_checkpoints_keep_one_state_a_block():
 
 
 @BOTH_WAYS
-def test_dropout_in_a_loop_uses_the_mask_that_it_drew(checkpoint):
+@pytest.mark.parametrize(
+    "dropout",
+    [
+        "y = Dropout(row, , yes)",
+        """odd = Cast<to=9>(i) y = If(odd) <then_branch = t () => (float[50] p) { p = Dropout(row, , yes) },
+                                            else_branch = f () => (float[50] q) { q = Add(row, row) }>""",
+    ],
+)
+def test_dropout_in_a_loop_uses_the_mask_that_it_drew(dropout, checkpoint):
     signature, states = "(float[T,50] x) => (float[T,50] ys)", ["float[50] y -> ys"]
-    model = loop(signature, states, "row = Gather(x, i) y = Dropout(row, , yes)", before=COUNT, yes=np.True_)
+    model = loop(signature, states, f"row = Gather(x, i) {dropout}", before=COUNT, yes=np.True_)
     ones = np.ones((20, 50), np.float32)
     ys, gradient = session(differentiate(model, ["x"], checkpoint)).run(None, {"x": ones, "ys.grad": ones})
     assert set(ys.flat) == {0, 2}
@@ -198,6 +206,12 @@ def test_equal_unused_and_returned_tensors_have_gradients_of_their_own():
     with pytest.raises(OnnxloopError, match=r"needs the name 'x\.grad', which is taken"):
         differentiate(model, ["x"])
     checked(model, [{"x": real(4, seed=1), "idle": real(2)}], ["u", "v", "spare", "idle"])
+
+
+def test_all_operators_without_a_derivative_are_named_at_once():
+    model = parse("g (float[2,2] x) => (float y) { [a] t = LpNormalization(x) [b] y = Det(t) }")
+    with pytest.raises(OnnxloopError, match=r"^LpNormalization 'a', Det 'b' have no derivative$"):
+        differentiate(model, ["x"])
 
 
 def test_an_old_opset_with_a_constant_node():

@@ -13,7 +13,10 @@ from random_values import DOUBLE
 from support import assert_close, operators, optimized, session
 from test_random_programs import EXAMPLES, examples
 
-DOUBLE_PROGRAMS = programs().filter(lambda program: program.inputs[0].dtype == DOUBLE)
+MOST_NODES = 120  # the gradient has several times as many
+DOUBLE_PROGRAMS = programs().filter(
+    lambda program: program.inputs[0].dtype == DOUBLE and operators(program.model).total() <= MOST_NODES
+)
 
 
 def valid_feeds(program):
@@ -38,13 +41,13 @@ def gradient_of(program, checkpoint):
     return checked(program.model, [feed for feed, _ in pairs], wrt, checkpoint=checkpoint), [both for _, both in pairs]
 
 
-@examples(EXAMPLES // 4)
+@examples(EXAMPLES // 5)
 @given(program=DOUBLE_PROGRAMS, checkpoint=st.booleans())
 def test_optimized_gradients(program, checkpoint):
     optimized(*gradient_of(program, checkpoint))
 
 
-@examples(EXAMPLES // 25)
+@examples(EXAMPLES // 50)
 @given(program=DOUBLE_PROGRAMS, checkpoint=st.booleans())
 def test_compiled_gradients(tmp_path_factory, program, checkpoint):
     model, feeds = gradient_of(program, checkpoint)

@@ -8,15 +8,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from onnx.helper import np_dtype_to_tensor_dtype
 
-from onnxloop.gradient.saving import fewest_saved, needs, recompute
+from onnxloop.gradient.saving import fewest_saved, needs, recompute, require_tensor
 from onnxloop.gradient.step_sums import Later, StepSums
 from onnxloop.gradient.sums import Parts, total
-from onnxloop.graph.ir import TENSOR, Graph, Node, Value
+from onnxloop.graph.ir import Graph, Node, Value
 from onnxloop.graph.loop import Loop
 from onnxloop.graph.order import sort_nodes
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.infer import infer
-from onnxloop.ops.table import UnknownError
 from onnxloop.passes.rewriting import after, settle
 
 Sweep = Callable[[Sequence[Node], Iterable[tuple[Value, Value]], Builder], Parts]
@@ -66,8 +65,7 @@ def _stack(forward: Loop, saved: Sequence[Value]) -> dict[Value, Value]:
     """The saved values that keep their shape, at all steps."""
     stored = {part.element: part.source for part in forward.slices}
     for value in saved:
-        if value.type != TENSOR or value.shape is None or value.dtype is None:
-            raise UnknownError(f"'{value.name}' has to be saved, and is not a tensor of known rank")
+        require_tensor(value)
         if value not in stored and value is not forward.index and forward.body.outer_shape(value) is not None:
             stored[value] = forward.add_stack(value)
     settle(forward)

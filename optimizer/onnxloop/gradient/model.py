@@ -55,7 +55,7 @@ def differentiate(
     if not floats:
         raise OnnxloopError("the model has no floating-point output to differentiate")
     seeds = [Value(info.name + SUFFIX, _seed_info(value, info)) for value, info in floats]
-    results = [onnx.helper.make_value_info(value.name + SUFFIX, value.declared.type) for value in variables]
+    results = [onnx.helper.make_value_info(value.name + SUFFIX, type_of(value)) for value in variables]
     _require_new_names([*given, *loaded.outputs, *variables], [*seeds, *results])
     _set_inputs(graph, [*given, *seeds, *weights])
     build = Builder(graph)
@@ -78,7 +78,8 @@ def differentiate(
 
 def _load(model: onnx.ModelProto) -> Model:
     flat = onnx.inliner.inline_local_functions(model) if model.functions else model
-    recent = flat if standard_opset(flat) >= OLDEST_OPSET else raise_opset(flat, OLDEST_OPSET)
+    opset = standard_opset(flat)  # before IR 4 every weight is listed as an input, which converting mends too
+    recent = flat if opset >= OLDEST_OPSET and flat.ir_version >= 4 else raise_opset(flat, max(opset, OLDEST_OPSET))
     if not recent or not (loaded := prepare(recent, Context("gradient", Settings()))):
         raise OnnxloopError(f"gradients need opset {OLDEST_OPSET}, to which ONNX cannot convert the model")
     return loaded

@@ -6,16 +6,19 @@ from functools import partial
 from onnxloop.errors import OnnxloopError
 from onnxloop.gradient.loops import reverse_loop
 from onnxloop.gradient.paths import between
-from onnxloop.gradient.saving import needs, recompute
+from onnxloop.gradient.saving import needs, recompute, require_tensor
 from onnxloop.gradient.sums import Parts, total
-from onnxloop.graph.ir import TENSOR, Graph, Node, Value
+from onnxloop.graph.ir import Graph, Node, Value
 from onnxloop.graph.loop import Loop
+from onnxloop.graph.order import ancestors
 from onnxloop.ops.builder import Builder
-from onnxloop.ops.table import UnknownError, operator_of
+from onnxloop.ops.infer import infer
+from onnxloop.ops.table import UnknownError, is_pure, operator_of
 from onnxloop.ops.terms import Term
 from onnxloop.passes.known_branch import is_if
 
 OLDEST_OPSET = 16  # the first in which a scatter can add
+_BRANCHES = ("then_branch", "else_branch")
 
 
 def backpropagate(
@@ -25,8 +28,21 @@ def backpropagate(
 
     The nodes are inferred and in order, and their loops are in the loop view. What is appended reads their values.
     """
-    parts = _sweep(between(nodes, wrt, seeds), nodes, seeds.items(), build)
+    _require_derivatives(nodes, path := between(nodes, wrt, seeds))
+    parts = _sweep(path, nodes, seeds.items(), build)
     return [total(parts[value], value, build).value for value in wrt]
+
+
+def _require_derivatives(nodes: Sequence[Node], path: set[Value]) -> None:
+    """Names the first node of each operator that lacks one."""
+    missing: dict[str, Node] = {}
+    for node in (part for outer in nodes for part in outer.walk()):
+        known = isinstance(node, Loop) or is_if(node) or operator_of(node).differentiable
+        if not known and not path.isdisjoint(node.outputs) and not path.isdisjoint(node.reads()):
+            missing.setdefault(node.op, node)
+    if missing:
+        names = ", ".join(map(str, missing.values()))
+        raise OnnxloopError(f"{names} {'has' if len(missing) == 1 else 'have'} no derivative")
 
 
 def _sweep(path: set[Value], nodes: Sequence[Node], seeds: Iterable[tuple[Value, Value]], build: Builder) -> Parts:
@@ -42,17 +58,15 @@ def _sweep(path: set[Value], nodes: Sequence[Node], seeds: Iterable[tuple[Value,
             gradients = [total(parts[value], value, build) if parts[value] else None for value in node.outputs]
             _reverse(node, gradients, path, parts, build)
         except UnknownError as reason:
-            raise OnnxloopError(f"{node} has no derivative{f': {reason}' if reason.args else ''}") from None
+            raise OnnxloopError(f"{node} has no derivative: {reason}") from None
     return parts
 
 
 def _require_tensors(node: Node, path: set[Value]) -> None:
-    if not isinstance(node, Loop) and not is_if(node) and not operator_of(node).differentiable:
-        raise UnknownError
     ends = [value for body in node.bodies for value in body.inputs + body.outputs]
     for value in filter(None, [*node.inputs, *node.outputs, *ends]):
-        if (value in path or not node.bodies) and (value.type != TENSOR or value.shape is None or value.dtype is None):
-            raise UnknownError(f"'{value.name}' is not a tensor of known rank")
+        if value in path or not node.bodies:
+            require_tensor(value)
 
 
 def _reverse(node: Node, gradients: list[Term | None], path: set[Value], parts: Parts, build: Builder) -> None:
@@ -75,18 +89,28 @@ def _reverse(node: Node, gradients: list[Term | None], path: set[Value], parts: 
                 parts[value] += operator.derivatives(node, position, gradients)
 
 
-_BRANCHES = ("then_branch", "else_branch")
-
-
 def _reverse_branch(
     forward: Graph, given: Mapping[Value, Value], wanted: Sequence[Value], path: set[Value], build: Builder
 ) -> list[Value]:
-    """An If keeps nothing: its backward branch computes again what it needs."""
+    """An If keeps only random numbers: its backward branch computes the rest again."""
     assert forward.parent
     results = zip(forward.outputs, forward.parent.outputs, strict=True)
-    parts = _sweep(
-        path, forward.live_nodes(), [(inner, given[outer]) for inner, outer in results if outer in given], build
-    )
+    seeds = [(inner, given[outer]) for inner, outer in results if outer in given]
+    parts = _sweep(path, forward.live_nodes(), seeds, build)
     build.graph.set_outputs(total(parts[value], value, build).value for value in wanted)
-    recompute(forward, build.graph, needs(forward, build.graph), {})
+    used = ancestors(forward, needed := needs(forward, build.graph))
+    drawn = [value for node in forward.live_nodes() if not is_pure(node) for value in node.outputs if value in used]
+    recompute(forward, build.graph, needed, {value: _exported(value, forward.parent) for value in drawn})
     return build.graph.outputs
+
+
+def _exported(value: Value, choice: Node) -> Value:
+    """A value of one branch as a new result of the If. The other branch gives zeros, which nothing reads."""
+    require_tensor(value)
+    for branch in choice.bodies:
+        build = Builder(branch)
+        shape = tuple(size if build.sees(size) else 0 for size in value.shape)
+        branch.set_outputs([*branch.outputs, value if branch is value.graph else build.full(shape, 0, value.dtype)])
+    choice.set_outputs([*choice.outputs, Value(value.name)])
+    infer(choice)
+    return choice.outputs[-1]

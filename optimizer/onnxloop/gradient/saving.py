@@ -25,6 +25,11 @@ _NEEDED, _COSTLY = "needed", "costly"
 Capacities = defaultdict[Hashable, defaultdict[Hashable, float]]
 
 
+def require_tensor(value: Value) -> None:
+    if value.type != TENSOR or value.shape is None or value.dtype is None:
+        raise UnknownError(f"'{value.name}' is not a tensor of known rank")
+
+
 def needs(forward: Graph, draft: Graph) -> list[Value]:
     remove_dead(draft, Context("gradient", Settings()))
     return list(saved_for(forward, draft))

@@ -6,15 +6,14 @@ loop { total += Scatter(0, i, g) }   ->   loop { stack i, g };  Scatter(0, is, g
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 
-from onnxloop.gradient.sums import total
+from onnxloop.gradient.sums import Parts, total
 from onnxloop.graph.ir import Node, Value
 from onnxloop.graph.loop import Loop
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.infer import record
 from onnxloop.ops.layout import Reshaping, permutation
-from onnxloop.ops.table import axis_of, operator_of
+from onnxloop.ops.table import axis_of, known_ints, operator_of
 from onnxloop.ops.terms import Part, Term
 from onnxloop.passes.rewriting import size_of
 from onnxloop.passes.sequences import concatenated
@@ -22,6 +21,7 @@ from onnxloop.passes.sequences import concatenated
 Later = Callable[[], Term]  # builds a tensor once the backward loop is in place
 _MOST_GROWTH = 16  # of the operands of one step over their sum; beyond this, stacking them costs too much
 _SMALL = 2**16  # elements a step
+_COLLECTED = "/over_steps"  # ends the name of a product or a scatter for all steps of a loop
 
 
 class StepSums:
@@ -29,8 +29,6 @@ class StepSums:
         self.forward, self.backward, self.build = forward, backward, build
         self.inside = Builder(backward.body)
         self.stored: dict[Value, Value] = {}  # values at all steps that exist before the backward loop
-        # Inner loops have collected their products already, and stacking those would multiply the memory.
-        self.innermost = not any(isinstance(node, Loop) for node in forward.body.walk())
 
     def rows(self, value: Value) -> Later:
         """A value of the draft at all steps, in the order of the forward loop."""
@@ -44,19 +42,16 @@ class StepSums:
 
     def totals(self, parts: Mapping[Value, Sequence[Part]]) -> list[tuple[Value, Later]]:
         found: list[tuple[Value, Later]] = []
-        rest: dict[Value, list[Part]] = {value: [] for value in parts}
         for rule in self._collected, self._reduced:  # a bias can then use the rows that a product has stacked
+            rest = Parts(list)
             for value, own in parts.items():
-                rest[value] = []
                 for part in own:
                     if later := isinstance(part, Term) and self._through_views(part.value, rule):
                         found.append((value, later))
                     else:
                         rest[value].append(part)
-            parts = dict(rest)
-        return found + [
-            (value, self._carried(total(own, value, self.inside).value)) for value, own in rest.items() if own
-        ]
+            parts = rest
+        return found + [(value, self._carried(total(own, value, self.inside).value)) for value, own in parts.items()]
 
     def _is_steady(self, value: Value) -> bool:
         """Whether it is computed anew at each step, in the same shape."""
@@ -78,7 +73,8 @@ class StepSums:
 
     def _collected(self, value: Value) -> Later | None:
         """A product, or a scatter into zeros, of the operands of all steps."""
-        if not (node := value.made_by("Gemm", "MatMul", "ScatterElements")) or not self.innermost:
+        node = value.made_by("Gemm", "MatMul", "ScatterElements")
+        if not node or node.name.endswith(_COLLECTED):  # stacking an inner loop's rows would multiply the memory
             return None
         scatters = node.op == "ScatterElements"
         operands = node.inputs[scatters:]
@@ -86,24 +82,30 @@ class StepSums:
             return None
         if sum(map(size_of, operands)) > max(_MOST_GROWTH * size_of(value), _SMALL):
             return None
-        if scatters and node.attrs.get("reduction") == "add":
-            positions, updates = (partial(self._joined, self.rows(x), axis_of(node, 0)) for x in operands)
-            return partial(
-                lambda axis, shape: updates().scattered(positions().value, axis, shape), axis_of(node, 0), value.shape
-            )
-        if scatters or [x.rank for x in operands] != [2, 2]:
-            return None
-        inner = [0 if node.attrs.get("transA") else 1, 1 if node.attrs.get("transB") else 0]
-        left, right = (
-            partial(self._by_inner_axis, self.rows(x), axis) for x, axis in zip(operands, inner, strict=True)
-        )
-        return lambda: left().op("Gemm", right(), transA=1)
+        if scatters:
+            return self._scatter(node) if node.attrs.get("reduction") == "add" else None
+        return self._product(node) if [x.rank for x in operands] == [2, 2] else None
 
-    def _joined(self, rows: Later, axis: int) -> Term:
-        return Term(concatenated(rows().value, axis, self.build), self.build)
+    def _scatter(self, node: Node) -> Later:
+        axis, shape = axis_of(node, 0), node.output.shape
+        positions, updates = map(self.rows, node.inputs[1:])
+        return lambda: self._named(_joined(updates(), axis).scattered(_joined(positions(), axis).value, axis, shape))
 
-    def _by_inner_axis(self, rows: Later, axis: int) -> Term:
-        return self._joined(lambda: rows().transpose([0, 1 + axis, 2 - axis]), 0)
+    def _product(self, node: Node) -> Later:
+        left, right = map(self.rows, node.inputs)
+        turned = [not node.attrs.get("transA"), bool(node.attrs.get("transB"))]  # so that the summed axis comes first
+
+        def product() -> Term:
+            pairs = zip((left(), right()), turned, strict=True)
+            a, b = (_joined(x.transpose([0, 2, 1]) if turn else x, 0) for x, turn in pairs)
+            return self._named(a.op("Gemm", b, transA=1))
+
+        return product
+
+    def _named(self, result: Term) -> Term:
+        assert result.value.producer
+        result.value.producer.name = self.backward.name + _COLLECTED
+        return result
 
     def _reduced(self, value: Value) -> Later | None:
         """Summing over the batch last keeps its rows independent, so that kernels can share them among threads."""
@@ -112,15 +114,16 @@ class StepSums:
             return lambda: rows().sum([0], keepdims=0)
         if not (node := value.made_by("ReduceSum")) or not self._is_steady(x := node.inputs[0]):
             return None
-        source, axes, shape = (
-            self._through_views(x, self._reduced) or self._carried(x),
-            node.inputs[1].ints,
-            value.shape,
-        )
-        return lambda: source().sum(axes or []).reshape(shape)
+        source = self._through_views(x, self._reduced) or self._carried(x)
+        axes, shape = known_ints(node.inputs[1]), value.shape
+        return lambda: source().sum(axes).reshape(shape)
 
     def _carried(self, value: Value) -> Later:
         carry = self.backward.add_carry(total([], value, self.build).value, "total")
         record(carry.current, value.dtype, value.shape)
         self.backward.set_next(carry.current, self.inside.op("Add", carry.current, value))
         return lambda: Term(carry.final, self.build)
+
+
+def _joined(rows: Term, axis: int) -> Term:
+    return rows.of(concatenated(rows.value, axis, rows.build))

@@ -7,9 +7,22 @@ import numpy as np
 import onnx
 
 from onnxloop.graph.ir import Node
-from onnxloop.graph.scalar import INT64, constant, index, select
+from onnxloop.graph.scalar import INT32, INT64, constant, index, select
 from onnxloop.graph.symbolic import Shape, at_most, ceildiv, maximum, product
-from onnxloop.ops.table import Operator, PartialShape, Reader, Tensors, UnknownError, known_dims, known_ints, register
+from onnxloop.ops.table import (
+    Operator,
+    PartialShape,
+    Reader,
+    Tensors,
+    UnknownError,
+    known_dims,
+    known_ints,
+    moved_back,
+    register,
+)
+from onnxloop.ops.terms import Part, Term
+
+_TRANSFORMATION = "coordinate_transformation_mode"
 
 
 def reported_shape(node: Node) -> Shape:
@@ -104,12 +117,20 @@ class Resize(Operator):
         if "axes" in node.attrs or node.attrs.get("keep_aspect_ratio_policy", "stretch") != "stretch":
             raise UnknownError("it resizes chosen axes")
         shape, scales = node.inputs[0].shape, node.input(2).array
-        crops = node.attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+        crops = node.attrs.get(_TRANSFORMATION) == "tf_crop_and_resize"
         if scales is not None and scales.size == len(shape) and not crops:
             return [[size if scale == 1 else None for size, scale in zip(shape, scales, strict=True)]]
         if (sizes := node.input(3).content) is None or sizes.size != len(shape):
             raise UnknownError("the sizes are only known at run time")
         return [[size.data if size is not None and size.op == "index" else None for size in sizes.flat]]
+
+    def passes_gradient(self, node: Node, position: int) -> bool:
+        return position == 0
+
+    def derivative(self, node: Node, position: int, g: Term) -> Part:
+        if node.attrs.get("mode", "nearest") != "nearest" or "crop" in node.attrs.get(_TRANSFORMATION, ""):
+            raise UnknownError("it interpolates or crops")
+        return moved_back(node, g, *node.inputs[1:], dtype=INT32)  # ONNX Runtime resizes no int64
 
 
 @register("EyeLike")

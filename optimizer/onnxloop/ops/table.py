@@ -92,7 +92,7 @@ class Operator:
 
     def derivative(self, node: Node, position: int, g: Term) -> Part:
         """The gradient of that input, given that of the first output. Called when all ranks are known."""
-        raise UnknownError
+        raise NotImplementedError
 
     def derivatives(self, node: Node, position: int, gradients: Sequence[Term | None]) -> list[Part]:
         """What the gradients of all outputs add to that input's. None stands for zeros."""
@@ -195,10 +195,10 @@ def replaced(items: Sequence[Any], axis: int, *new: Any) -> tuple[Any, ...]:
     return (*items[:axis], *new, *items[axis + 1 :])
 
 
-def moved_back(node: Node, g: Term, *parameters: Value) -> Term:
+def moved_back(node: Node, g: Term, *parameters: Value, dtype: Any = np.int64) -> Term:
     """The derivative of any operator that only picks elements of its first input: it picks their positions too."""
     size, count = product(node.inputs[0].shape), product(node.output.shape)
-    positions = g.of(g.build.range(0, 1, size)).reshape(node.inputs[0].shape)
+    positions = g.of(g.build.range(0, 1, size)).cast(dtype).reshape(node.inputs[0].shape)
     picked = g.of(g.build.like(node, [positions.value, *parameters])[0]).reshape((count,))
     return g.reshape((count,)).scattered(picked.value, 0, (size,))
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from onnxloop.graph.ir import Value, constant
-from onnxloop.graph.scalar import INT64
+from onnxloop.graph.scalar import FLOAT16, FLOAT32, INT64
 from onnxloop.graph.symbolic import Dim, Shape, at_most, maximum, product
 
 if TYPE_CHECKING:
@@ -108,6 +108,8 @@ class Term:
 
         ONNX Runtime runs ScatterND on several threads, which lose updates to a repeated position.
         """
+        if self.value.dtype == FLOAT16:  # which it cannot add
+            return self.cast(FLOAT32).scattered(positions, axis, shape).cast(FLOAT16)
         positions = self.of(positions).expand(self.value.shape).value
         return self.zeros(shape).op("ScatterElements", positions, self, axis=axis, reduction="add")
 
