@@ -15,6 +15,7 @@ from onnxloop.passes.rewriting import Context
 
 _FEWEST_OPERATORS = 3  # in a group without a loop
 _MOST_NODES = 1500  # beyond this, compiling takes minutes
+_MOST_CHAINED_LOOPS = 8  # in one kernel: the time to compile it grows with the square of their number
 _LARGEST_WEIGHTS = 2**18  # elements of a product outside a loop; ONNX Runtime blocks larger ones for the cache
 _VIEWS = ("Identity", "Squeeze", "Transpose", "Unsqueeze")
 _PRODUCTS = ("Conv", "Einsum", "Gemm", "MatMul")
@@ -156,10 +157,13 @@ def _components(graph: Graph, eligible: Callable[[Node], bool]) -> list[list[Nod
     members = {node for node in nodes if eligible(node)}
     joins: dict[Node, list[Node]] = {}  # the producers that may share a kernel with the node
     level: dict[Node, int] = {}
+    loops: dict[Node, int] = {}  # on the longest path up to and including the node
     for node in nodes:
         producers = [value.producer for value in node.reads() if value.producer in level]
         sized_by = _size_sources(node) if node in members else set()
-        joins[node] = [p for p in producers if p in members and node in members and p not in sized_by]
+        loops[node] = is_recurrent(node) + max((loops[p] for p in producers), default=0)
+        near = [p for p in producers if loops[p] // _MOST_CHAINED_LOOPS == loops[node] // _MOST_CHAINED_LOOPS]
+        joins[node] = [p for p in near if p in members and node in members and p not in sized_by]
         raised = [level[p] + (node in members and p not in joins[node]) for p in [*producers, *sized_by] if p in level]
         level[node] = max([*raised, 0 if node in members else -1])
     for node in reversed(nodes):  # views and fills go to where they are read

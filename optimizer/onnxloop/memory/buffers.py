@@ -66,7 +66,7 @@ def _kind(value: Value) -> Hashable:
 
 
 def _known_to_planner(order: Sequence[Node]) -> set[Value]:
-    """Its inference follows names and numbers through operators, but not through a shape that the graph computes."""
+    """Its inference follows names and numbers through operators, but not through a Slice or a computed shape."""
     known: set[Value] = set()
 
     def is_known(value: Value) -> bool:
@@ -75,7 +75,8 @@ def _known_to_planner(order: Sequence[Node]) -> set[Value]:
     for node in order:
         known.update(value for value in node.inputs if value and is_known(value))
         inputs = [value for value in node.inputs if value and not isinstance(value, Weight)]
-        follows = not node.bodies and all(value in known and value.content is None for value in inputs)
+        follows = not node.bodies and node.op != "Slice"
+        follows = follows and all(value in known and value.content is None for value in inputs)
         known.update(value for value in node.outputs if value and (follows or _is_annotated(value)))
     return {value for value in known if bytes_of(value) is not None}
 

@@ -21,7 +21,7 @@ _GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
 _ROW_RECORD = 400  # bytes on the heap for each tensor that a Loop or a sequence keeps
 _SAMPLES = 8  # steps of a Loop that are replayed
 _LUMPS = 16  # in which the rows of the steps between two of those are allocated
-HAD_SEQUENCE = "had_sequence"  # an attribute of a loop whose stacks stand for a sequence
+WRITTEN_CARRIES = "written_carries"  # an attribute: the carries that a Loop has in the file, where passes removed some
 
 Scratch = Callable[[Node], Dim | None]  # the working memory of an If whose first branch defines a kernel
 
@@ -115,7 +115,8 @@ class Simulation:
         return copies
 
     def _pattern(self, graph: Graph) -> Chunk | None:
-        if any(value.type != TENSOR for value in graph.inputs) or (graph.parent and HAD_SEQUENCE in graph.parent.attrs):
+        written = graph.parent.attrs.get(WRITTEN_CARRIES, ()) if graph.parent else ()
+        if any(value.type != TENSOR for value in [*graph.inputs, *(carry.current for carry in written)]):
             return None
         order, plan = self._plans[graph]
         inner = {
@@ -170,6 +171,8 @@ class Simulation:
                 self._run(loop.body, in_place=True)
         else:
             temporary = self._steps(loop)
+            removed = [c for c in loop.attrs.get(WRITTEN_CARRIES, ()) if c.current not in loop.body.inputs]
+            temporary += [self._take(c.final.name, bytes_of(c.initial) or 0) for c in removed]  # a Loop copies each
             results = {value: self._take_for(value) for value in fresh}
         self._note(loop)
         self._give(temporary)

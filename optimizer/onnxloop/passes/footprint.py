@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 
 import onnx
 
-from onnxloop.graph.ir import TENSOR, Constant, Graph, Node
+from onnxloop.graph.ir import Constant, Graph, Node
 from onnxloop.graph.loop import Loop, enclosing_loop
 from onnxloop.graph.symbolic import TYPICAL_SIZE, Dim
 from onnxloop.journal import Journal, Settings
 from onnxloop.memory.liveness import loop_liveness
 from onnxloop.memory.scratch import read_size
-from onnxloop.memory.simulation import HAD_SEQUENCE, Simulation
+from onnxloop.memory.simulation import WRITTEN_CARRIES, Simulation
 from onnxloop.memory.sizes import Sizes
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.infer import infer_graph, record
@@ -132,8 +132,8 @@ def _fix_inputs(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> list[str]:
 def _reveal(graph: Graph) -> None:
     settings, journal = Settings(skip=frozenset(entry.name for entry in all_passes()) - _REVEALING), Journal()
     for node in graph.walk():
-        if isinstance(node, Loop) and any(carry.current.type != TENSOR for carry in node.carries):
-            node.attrs[HAD_SEQUENCE] = 1
+        if isinstance(node, Loop):
+            node.attrs[WRITTEN_CARRIES] = node.carries
     sweep(graph, _fold_constants, Context("fold", settings))
     run_passes(graph, settings, journal)
     while scans := _scans(graph):  # those whose ranks only folding has shown

@@ -22,6 +22,8 @@ def lower_loops(graph: Graph, device: str = "cpu") -> None:
     loops = [node for node in graph.walk() if isinstance(node, Loop)]
     for loop in loops:
         _prepare(loop, device)
+    for scope in dict.fromkeys(loop.graph for loop in loops):
+        sort_nodes(scope)
     infer_graph(graph)
     for loop in loops:
         build = Builder(loop.graph)
@@ -63,7 +65,6 @@ def _prepare(loop: Loop, device: str) -> None:
         for value in loop.body.inputs[1:]:
             if not value.users and is_plain(value.dtype):  # unread, it would go to the host at every step
                 loop.add_stack(inside.repeat(value, 0))
-    sort_nodes(loop.graph)
     settle(loop)
 
 

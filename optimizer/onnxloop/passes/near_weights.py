@@ -1,34 +1,36 @@
-"""ONNX Runtime packs a weight in advance only if it is stored in its reader's graph or in the one around that.
+"""ONNX Runtime packs a weight in advance only near its reader, and hands a weight from further out to every step.
 
-A weight that several bodies share is stored further out. A Reshape to its own shape, which ONNX Runtime folds at load,
-gives the reader a copy nearby while the file still holds the weight once.
+A weight that several bodies share is stored around them all. A Reshape to its own shape, which ONNX Runtime folds at
+load, gives each body a copy while the file still holds the weight once.
 """
 
-from onnxloop.graph.ir import Constant, Graph, Node, Value, constant
+from onnxloop.graph.ir import CONTENT_LIMIT, Constant, Graph, Node, Value, constant
 from onnxloop.graph.order import sort_nodes
 
-_PACKED = {"Gemm": (1,), "MatMul": (1,), "GRU": (1, 2), "LSTM": (1, 2)}
-_FEWEST_ELEMENTS = 256
+_PACKING = ("Gemm", "GRU", "LSTM", "MatMul")  # these copy their weights anyway
+_MOST_ELEMENTS = 2**14  # of the weights of other operators
 
 
 def bring_weights_near(graph: Graph) -> None:
     """Runs on a lowered graph, so it keeps the facts as they are."""
-    reads = [(node, at) for node in graph.walk() if not node.domain for at in _PACKED.get(node.op, ())]
+    far = [(node, at) for node in graph.walk() for at, value in enumerate(node.inputs) if _is_far(value, node)]
     copies: dict[tuple[Graph, Value], Value] = {}
-    for node, position in [(node, at) for node, at in reads if _is_far(node.input(at), node.graph)]:
-        weight, holder = node.inputs[position], node.graph.parent
-        home = holder.graph if holder and holder.op != "If" else node.graph  # not at every step, should it stay
-        if (home, weight) not in copies:
-            copy = copies[home, weight] = Value(weight.name)
+    for node, position in far:
+        key = home, weight = node.graph, node.inputs[position]
+        if key not in copies:
+            copy = copies[key] = Value(weight.name)
             copy.dtype, copy.shape, copy.inferred = weight.dtype, weight.shape, True
             home.append(Node("Reshape", [weight, constant(weight.shape)], [copy]))
-        node.set_input(position, copies[home, weight])
+        node.set_input(position, copies[key])
     for home in {home for home, _ in copies}:
         sort_nodes(home)
 
 
-def _is_far(weight: Value, reader: Graph) -> bool:
-    if not isinstance(weight, Constant) or weight.size < _FEWEST_ELEMENTS or not reader.parent:
+def _is_far(weight: Value, reader: Node) -> bool:
+    holder = reader.graph.parent
+    if not holder or reader.domain or not isinstance(weight, Constant) or weight.dtype.kind != "f":
+        return False
+    if weight.size <= CONTENT_LIMIT or (reader.op not in _PACKING and weight.size > _MOST_ELEMENTS):
         return False
     graphs = (user.graph if isinstance(user, Node) else user for user in weight.users)
-    return any(reader.parent.graph not in graph.scopes() for graph in graphs)
+    return any(holder.graph not in graph.scopes() for graph in graphs)
