@@ -28,8 +28,7 @@ class BlockBody:
         """The block reads `twins[value]` where there is one, and looks through `transparent` flips and transposes."""
         self.loop, self._build, self._twins, self._transparent = loop, build, twins, transparent
         self.graph = Graph(build.opset, name="block")
-        self._holder = Node("Block", attrs={"body": self.graph})  # lets the graph see the values around it
-        self._holder.graph = build.graph
+        Node("Block", attrs={"body": self.graph}).graph = build.graph  # lets the graph see the values around it
         self._start, self._length = self._input("start", INT64, ()), self._input("length", INT64, ())
         self.length = self._length.symbol(None)
         self._steps = maximum(self.length.dim, 1)
@@ -84,9 +83,6 @@ class BlockBody:
     @property
     def stacked(self) -> list[Value]:
         return self.graph.outputs[len(self._states) :]
-
-    def discard(self) -> None:
-        self._holder.remove()
 
     def repeat(self, most_steps: Value) -> dict[Value, Value]:
         """Builds the loop over blocks, for at least one step. Returns what replaces the loop's results."""

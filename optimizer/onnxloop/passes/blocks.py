@@ -22,8 +22,7 @@ from onnxloop.ops.builder import Builder
 from onnxloop.ops.infer import infer_graph
 from onnxloop.ops.table import is_pure
 from onnxloop.passes.block_body import BlockBody
-from onnxloop.passes.branches import Versions
-from onnxloop.passes.rewriting import Context
+from onnxloop.passes.rewriting import Context, Versions
 
 _LAYOUT = ("Slice", "Transpose")
 _TRIAL_STEPS = 4096
@@ -113,26 +112,24 @@ def _split(loops: list[Loop], optimize: Optimizer, context: Context) -> bool:
     choice = Versions("If", [Value("long")], attrs={"then_branch": long, "else_branch": short})
     choice.graph = graph
     outside, build, twins = Builder(graph), Builder(long), dict[Value, Value]()
-    rates: list[Dim] = []
+    rates: dict[Loop, Dim] = {}
     for node in region:
-        block = BlockBody(node, build, twins, region) if isinstance(node, Loop) else None
-        rate = block and _bytes_a_step(block, optimize, context.settings, region)
-        if block and rate:
-            rates.append(rate)
-            fitting = build.op("Div", constant(budget // _BLOCKS_IN_BUDGET), build.size(maximum(rate, 1)))
-            twins |= block.repeat(build.op("Add", fitting, constant(1)))
-            context.done(node, "ran batched work in blocks of steps, for inputs past the memory budget")
-        else:
-            if block:
-                block.discard()
+        if not isinstance(node, Loop):
             build.add(clone(node, twins))
-    if not rates:
+            continue
+        block = BlockBody(node, build, twins, region)
+        rates[node] = _bytes_a_step(block, optimize, context.settings, region)
+        fitting = build.op("Div", constant(budget // _BLOCKS_IN_BUDGET), build.size(maximum(rates[node], 1)))
+        twins |= block.repeat(build.op("Add", fitting, constant(1)))
+    if not any(rates.values()):
         choice.remove()
         return False
+    for loop in filter(rates.get, loops):
+        context.done(loop, "ran batched work in blocks of steps, for inputs past the memory budget")
     members = set[Node | Graph](region)
     made = [value for node in region for value in node.outputs]
     results = [value for value in made if not members.issuperset(scope_user(user, graph) for user in value.users)]
-    choice.set_inputs([_exceeds(loops[0].trips * sum(rates), budget, outside)])
+    choice.set_inputs([_exceeds(loops[0].trips * sum(rates.values()), budget, outside)])
     choice.set_outputs(Value(value.name) for value in results)
     for old, new in zip(results, choice.outputs, strict=True):
         old.replace_with(new, keep=[user for user in old.users if scope_user(user, graph) in members])
@@ -147,28 +144,28 @@ def _split(loops: list[Loop], optimize: Optimizer, context: Context) -> bool:
     return True
 
 
-def _bytes_a_step(block: BlockBody, optimize: Optimizer, settings: Settings, region: list[Node]) -> Dim | None:
-    """What the block holds at its peak for each step, once it is optimized; None unless blocks would save memory."""
+def _bytes_a_step(block: BlockBody, optimize: Optimizer, settings: Settings, region: list[Node]) -> Dim:
+    """What the block holds at its peak for each step, once it is optimized; 0 unless blocks would save memory."""
     optimize(block.graph, replace(settings, skip=settings.skip | {"blocks", "order"}), Journal())
     infer_graph(block.graph)
     if _is_all_fused(block.graph.live_nodes(), settings):
-        return None
+        return 0
     run = Simulation(block.graph, Sizes({block.length: _TRIAL_STEPS}))
     held = sum(allocation.size for allocation in run.at_peak if block.length in symbols(allocation.size))
     returned = sum(bytes_of(value) or 0 for value in block.stacked)
     held, returned = (substitute(size, {block.length: _TRIAL_STEPS}) for size in (held, returned))
     if estimate(held) <= 2 * estimate(returned):  # joining the blocks takes that much
-        return None
+        return 0
     outside, scale = Builder(block.loop.graph), max(run.allocated_bytes / run.peak_bytes, 1) / _TRIAL_STEPS
     hidden = {s for s in symbols(held) if not outside.sees(s.dim) or s.origin[0].producer in region}
     if hidden & symbols(block.loop.trips):
-        return None
+        return 0
     terms = terms_of(substitute(held, {symbol: estimate(symbol.dim) for symbol in hidden}))
     largest = max(terms.values())
     leading = {atoms: size for atoms, size in terms.items() if 16 * size >= largest}  # a shorter test at run time
     rate: Dim = sum((Poly({atoms: 1}) if atoms else 1) * max(round(size * scale), 1) for atoms, size in leading.items())
     most = block.loop.trips if isinstance(block.loop.trips, int) else _MOST_STEPS
-    return rate if estimate(rate) * most > settings.memory_budget else None
+    return rate if estimate(rate) * most > settings.memory_budget else 0
 
 
 def _exceeds(size: Dim, budget: int, build: Builder) -> Value:

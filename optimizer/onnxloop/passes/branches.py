@@ -17,14 +17,10 @@ from onnxloop.ops.table import is_pure
 from onnxloop.passes.common import signature
 from onnxloop.passes.dead_code import trim_branches
 from onnxloop.passes.known_branch import branches_of, inline, is_if
-from onnxloop.passes.rewriting import Context, sweep
+from onnxloop.passes.rewriting import Context, Versions, sweep
 from onnxloop.passes.scalars import scalar_results
 
 _MOST_NODES = 4000  # in all copies of a loop together: each condition doubles their number
-
-
-class Versions(Node):
-    """An If between two forms of one computation. What they share stays inside, where other passes may remove it."""
 
 
 def simplify_branches(node: Node, build: Builder, context: Context) -> None:

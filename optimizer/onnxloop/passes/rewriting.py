@@ -37,6 +37,15 @@ def _loop_name(node: Node) -> str:
     return loop.name if loop else ""
 
 
+class Versions(Node):
+    """An If between two forms of one computation. The first is finished, and what they share stays inside."""
+
+
+def open_bodies(node: Node) -> list[Graph]:
+    """Those on which passes still have work."""
+    return node.bodies[1:] if isinstance(node, Versions) else node.bodies
+
+
 Rule = Callable[[Node, Builder, Context], None]
 LoopRule = Callable[[Loop, Builder, Context], None]
 GraphPass = Callable[[Graph, Context], None]
@@ -55,7 +64,7 @@ def sweep(graph: Graph, rule: Rule, context: Context) -> None:
             continue
         if node.stale or node.bodies:
             infer(node)
-        for body in node.bodies:
+        for body in open_bodies(node):
             sweep(body, rule, context)
             infer(node)
         start = len(graph.nodes)
