@@ -24,12 +24,8 @@ COMMANDS = ("convert", "optimize --no-check", "compile --no-check", "optimize", 
 
 
 def write_model(folder: Path, layers: int, width: int = WIDTH, in_loop: bool = False) -> Path:
-    """Dense layers before a small recurrence, or inside its step.
-
-    Of many layers before it, every other one transposes its weight. Elsewhere the model itself would need those copies
-    all at once, or a copy as large as half of its weights.
-    """
-    transposes = layers > 2 and not in_loop
+    """Dense layers before a small recurrence, or inside its step. Of many layers, every other transposes its weight."""
+    transposes = layers > 2  # else the model itself would copy half of its weights at once
     dense = " ".join(
         f"v{k} = Transpose(w{k}) p{k} = MatMul(a{k}, v{k}) a{k + 1} = Tanh(p{k})"
         if transposes and k % 2

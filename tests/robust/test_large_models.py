@@ -12,7 +12,7 @@ from robust_support import contents, recurrence, set_entry, with_side_file
 
 import onnxloop
 from onnxloop import OnnxloopError, external
-from support import assert_close, normal, operators, session
+from support import assert_close, normal, operators, parse, session
 
 BENCHMARK = Path(__file__).parents[2] / "benchmarks" / "large_model.py"
 FEED = {"x": normal(5, 32), "h0": normal(32)}
@@ -64,6 +64,16 @@ def test_constant_nodes_in_a_body_and_files_in_subfolders(tmp_path):
     result = onnxloop.optimize(tmp_path / "in.onnx", tmp_path / "out.onnx")
     assert result.check.status == "passed" and not result.left_out
     assert_right(onnx.load(result.output))
+
+
+@pytest.mark.parametrize(("rows", "fires"), [("", True), ("T,", True), ("T,B,", True), ("T,B,", False)])
+def test_a_transposed_weight_is_read_where_it_lies(rows, fires, tmp_path):
+    nodes = f"v = Transpose<perm = {[1, 0] if fires else [0, 1]}>(w) y = MatMul(x, v)"
+    text = f"g (float[{rows}32] x) => (float[{rows}32] y) {{ {nodes} }}"
+    onnx.save(parse(text, w=normal(32, 32)), tmp_path / "in.onnx", save_as_external_data=True)
+    result = onnxloop.optimize(tmp_path / "in.onnx")
+    assert result.check.status == "passed" and not result.left_out
+    assert ("Gemm" in operators(result.model)) == ("Transpose" not in operators(result.model)) == fires
 
 
 def test_tied_weights_are_written_once(tmp_path):

@@ -69,8 +69,14 @@ class Call(Atom):
         self.function, self.arguments = function, tuple(arguments)
         self.key = f"{function}({','.join(map(key_of, self.arguments))})"
         self.symbols = symbols(*self.arguments)
+        self._intervals: dict[int, Interval] = {}  # nested calls share arguments, which would be walked as a tree
 
     def interval(self, largest: int) -> Interval:
+        if largest not in self._intervals:
+            self._intervals[largest] = self._bounds(largest)
+        return self._intervals[largest]
+
+    def _bounds(self, largest: int) -> Interval:
         lows, highs = zip(*(interval(argument, largest) for argument in self.arguments), strict=True)
         if self.function == "floordiv":
             return min(lows[0], 0), max(highs[0], 0) / max(lows[1], 1)

@@ -7,11 +7,12 @@ loop { Shape(h) }            ->   computed once, from the inputs that h's sizes 
 import numpy as np
 import onnx
 
-from onnxloop.graph.ir import Constant, Node, Value, weight
+from onnxloop.graph.ir import Constant, Node, Stored, Value, is_plain, weight
 from onnxloop.graph.loop import Loop, enclosing_loop
 from onnxloop.graph.save import make_attribute
 from onnxloop.graph.symbolic import Symbol, as_atom, product
 from onnxloop.ops.builder import Builder
+from onnxloop.ops.layout import can_reshape, permutation
 from onnxloop.ops.table import can_fail, is_pure
 from onnxloop.passes.rewriting import Context
 
@@ -29,6 +30,10 @@ def fold(node: Node, build: Builder, context: Context) -> None:
     if not node.bodies and is_pure(node) and (values := _evaluate(node)):
         node.replace_with(*values)
         context.done(node, "folded constants")
+        return
+    if node.op == "MatMul" and not node.domain and (result := _with_transposition(node, build)):
+        node.replace_with(result)
+        context.done(node, "folded a transposition into a product")
         return
     for value in node.outputs:
         if (
@@ -50,6 +55,19 @@ def _literal(node: Node) -> Value | None:
     ):
         return Constant(np.array(value, np.int64 if "int" in kind else np.float32), node.output.name)
     return None
+
+
+def _with_transposition(node: Node, build: Builder) -> Value | None:
+    """A weight on disk cannot be transposed here, but Gemm reads it where it lies, with no copy at run time."""
+    x, shape, turn = node.inputs[0], node.output.shape, node.inputs[1].made_by("Transpose")
+    if not turn or not isinstance(weights := turn.inputs[0], Stored) or permutation(turn) != [1, 0]:
+        return None
+    if not (is_plain(weights.dtype) and weights.dtype.kind == "f" and shape and build.sees(*shape)):
+        return None
+    if not can_reshape((product(shape[:-1]), shape[-1]), shape, build.opset):
+        return None
+    rows = x if x.rank == 2 else build.op("Flatten", x, axis=x.rank - 1)
+    return build.reshape(build.op("Gemm", rows, weights, transB=1), shape)
 
 
 def _from_sizes(value: Value, build: Builder) -> Value | None:
