@@ -8,7 +8,7 @@ import math
 from onnxloop.graph.ir import Node, Value
 from onnxloop.graph.loop import Loop
 from onnxloop.graph.scalar import BOOL
-from onnxloop.graph.symbolic import Shape, symbols
+from onnxloop.graph.symbolic import at_most, Shape, symbols
 from onnxloop.ops.builder import Builder
 from onnxloop.passes.batching import obstacle, reads_weights, replay
 from onnxloop.passes.rewriting import Context, size_of
@@ -24,12 +24,16 @@ def batch_inputs(loop: Loop, build: Builder, context: Context) -> None:
         return
     rows = {part.element: part.source for part in loop.slices}
     moved = []
+    blocks = {n.trips for n in loop.body.live_nodes() if isinstance(n, Loop) and n.slices and not at_most(n.trips, 8)}
     for node in loop.body.live_nodes():
         inner = [value for value in node.reads() if value.graph is loop.body]
         if not inner or not all(value in rows or _counts_steps(loop, value) for value in inner):
             continue
         if all(value.content is not None and value.dtype.kind != "f" and value.dims for value in node.outputs):
             continue  # positions stay in the body, where what they are is known
+        if not blocks.isdisjoint(node.output.shape or ()):
+            context.declined(node, "it works on a whole block of inner steps already")
+            continue
         flags = node.output.dtype == BOOL and len(node.output.shape or ()) == 1 and not context.settings.for_kernels
         if reason := obstacle(loop, node) or (None if flags else _too_large(loop, node, inner)):
             context.declined(node, reason)
