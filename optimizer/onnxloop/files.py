@@ -31,26 +31,32 @@ class Source:
     converted: bool = False
 
 
-def read_model(model: FilePath | ModelProto, outputs: Sequence[str] = (), signature: str | None = None) -> Source:
-    """The model with its data in memory, except what `external` leaves on disk."""
+def read_model(
+    model: FilePath | ModelProto,
+    outputs: Sequence[str] = (),
+    signature: str | None = None,
+    pins: Mapping[str, object] | None = None,
+    shapes: Mapping[str, Sequence[int | str]] | None = None,
+) -> Source:
+    """The model with its data in memory, except what `external` leaves on disk. The options are for converters."""
     if isinstance(model, ModelProto):
         if external.on_disk(model):
             raise OnnxloopError("the model's external data is not loaded: pass its path, or load it with onnx.load")
         source = Source(model)
     else:
         with _reading(Path(model)):
-            source = _read_path(Path(model), outputs, signature)
+            source = _read_path(Path(model), outputs, signature, pins, shapes)
     require_within_limits(source.model)
     return source
 
 
-def _read_path(path: Path, outputs: Sequence[str], signature: str | None) -> Source:
+def _read_path(path: Path, *options: object) -> Source:
     require_content(path)
     if path.suffix != ".onnx":  # it need not exist: some formats are named by a prefix
         from importlib.metadata import entry_points  # slow to import
 
         for converter in entry_points(group=CONVERTER_GROUP):
-            if (converted := converter.load()(path, outputs, signature)) is not None:
+            if (converted := converter.load()(path, *options)) is not None:
                 return Source(converted, path, converted=True)
     if not path.exists():
         raise OnnxloopError(f"{path} does not exist")

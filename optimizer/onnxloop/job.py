@@ -72,7 +72,7 @@ class Job:
     def read(self, model: Model, pinned: bool = True) -> ModelProto:
         """The first model that is read is the subject, and the last is the original."""
         outputs = split_names(self._options.get("outputs", ()))
-        source = read_model(model, outputs, self._options.get("signature"))
+        source = read_model(model, outputs, self._options.get("signature"), self.pins, self._options.get("shape"))
         if self._output:
             require_writable(self._output, source)  # before the work, not after it
         if self._page:

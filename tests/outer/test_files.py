@@ -86,7 +86,7 @@ def test_missing_and_unloaded_external_data(external, tmp_path):
 
 
 def test_other_formats_go_to_the_converter_that_takes_them(tmp_path, monkeypatch):
-    def converter(path, outputs, signature):
+    def converter(path, outputs, signature, pins, shapes):
         return running_sum() if path.suffix == ".toy" else None
 
     monkeypatch.setattr(importlib.metadata, "entry_points", lambda group: [SimpleNamespace(load=lambda: converter)])

@@ -94,7 +94,7 @@ def test_grad(command):
 def test_a_converter_gets_the_signature(command, monkeypatch):
     asked = []
 
-    def convert(path, outputs, signature):
+    def convert(path, outputs, signature, pins, shapes):
         asked.append(signature)
         return running_sum()
 
