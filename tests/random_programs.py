@@ -40,8 +40,8 @@ class RandomProgram:
 
 
 @st.composite
-def programs(draw):
-    shared = Shared(draw, draw(st.sampled_from([FLOAT, FLOAT, FLOAT, DOUBLE])))
+def programs(draw, dtypes=(FLOAT, FLOAT, FLOAT, DOUBLE)):
+    shared = Shared(draw, draw(st.sampled_from(dtypes)))
     scope = Scope(shared)
     scope.values.append(scope.input(shared.dtype, scope.any_shape()))
     scope.compute(scope.pick([0, 1, 2]))
