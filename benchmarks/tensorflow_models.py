@@ -4,6 +4,7 @@ Each FOLDER holds case.json (the model, its outputs and any further arguments), 
 """
 
 import argparse
+import itertools
 import json
 import subprocess
 import sys
@@ -47,7 +48,7 @@ def one_sequence(folder: Path, length: int) -> Feed:
 def against_tf2onnx(folder: Path, theirs: Path, length: int, scratch: Path) -> str:
     """Their model gets the pins that ours gets, and its inputs with defaults become constants, as ours do."""
     arguments = json.loads((folder / "case.json").read_text()).get("args", [])
-    pins = dict(value.split("=") for option, value in zip(arguments, arguments[1:], strict=False) if option == "--set")
+    pins = dict(value.split("=") for option, value in itertools.pairwise(arguments) if option == "--set")
     model = specialize(onnx.load(theirs), pins=pins)
     for value in [value for value in model.graph.input if value.name in names_of(model.graph.initializer)]:
         model.graph.input.remove(value)
@@ -56,7 +57,9 @@ def against_tf2onnx(folder: Path, theirs: Path, length: int, scratch: Path) -> s
     for verb in ("convert", OPTIMIZE, COMPILE):
         rewrite(verb, folder, scratch / f"{verb}.onnx")
         programs[verb] = Program(scratch / f"{verb}.onnx", next(scratch.glob(f"{verb}.kernels.*"), None))
-    outcomes = contest(runs_of(programs, one_sequence(folder, length)))
+    runs = runs_of(programs, one_sequence(folder, length))
+    runs["original"]()  # it keeps dropout's noise, and its first run can differ from the later ones
+    outcomes = contest(runs)
     row = [f"{folder.name}, {length} steps", *(cell(outcomes, name) for name in programs)]
     return markdown(["", "tf2onnx", *list(programs)[1:]], [row])
 

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from onnxloop.errors import OnnxloopError
 
-_HEAD_BYTES = 4096
+_SAVED_MODELS = ("saved_model.pb", "saved_model.pbtxt")
+_HEAD_BYTES = 65536
 _LENGTH = rb"[\x80-\xff]{0,4}[\x00-\x7f]"
 _COMMENTS = rb"(?:\xef\xbb\xbf)?(?:\s|#[^\n]*\n)*"
 # An ONNX model starts with field 1 as a number too, but its version is above 1 and no field 2 holds a message.
 _STARTS = {
     ("SavedModel", False): rb"\x08\x01\x12" + _LENGTH + rb"\x0a" + _LENGTH + rb"[\x0a\x12\x22]",
-    ("MetaGraphDef", False): rb"\x0a" + _LENGTH + rb"\x12" + _LENGTH + rb"\x0a" + _LENGTH + rb"\x0a.[A-Z_]",
     ("GraphDef", False): rb"\x0a" + _LENGTH + rb"\x0a" + _LENGTH + rb"[!-~]+\x12.[A-Za-z_]",
     ("SavedModel", True): _COMMENTS + rb"(?:saved_model_schema_version\s*:|meta_graphs\s*:?\s*[{<])",
     ("GraphDef", True): _COMMENTS + rb"(?:node|versions|library)\s*:?\s*[{<]",
@@ -26,16 +26,16 @@ class Stored(NamedTuple):
 
 
 def recognize(path: Path) -> Stored | None:
-    named = [path / "saved_model.pb", path / "saved_model.pbtxt"] if path.is_dir() else [path]
+    named = [path / name for name in _SAVED_MODELS] if path.is_dir() else [path]
     for file in filter(Path.is_file, named):
         try:
             with file.open("rb") as stream:
                 head = stream.read(_HEAD_BYTES)
         except OSError as error:
             raise OnnxloopError(f"cannot read {file}: {error.strerror}") from error
-        if file.name in ("saved_model.pb", "saved_model.pbtxt") and file is not path:
-            return Stored(file, "SavedModel", file.suffix == ".pbtxt")
         for (message, text), start in _STARTS.items():
             if re.match(start, head, re.DOTALL):
                 return Stored(file, message, text)
+        if file.name in _SAVED_MODELS:  # a damaged one
+            return Stored(file, "SavedModel", file.suffix == ".pbtxt")
     return None

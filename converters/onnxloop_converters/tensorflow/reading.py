@@ -73,16 +73,17 @@ def read_program(stored: Stored, outputs: Sequence[str], signature: str | None, 
         return _from_saved_model(stored, message, outputs, signature)
     if signature is not None:
         raise OnnxloopError(f"--signature: {stored.path} is a GraphDef, which has none")
-    graph_def = message.graph_def if stored.message == "MetaGraphDef" else message
+    return _from_graph_def(stored, message, outputs, named)
+
+
+def _from_graph_def(stored: Stored, graph_def: Any, outputs: Sequence[str], named: Collection[str]) -> Program:
     loader, inputs = Loader(graph_def), {}
+    old = 0 < graph_def.versions.producer < _SCALARS_MEAN_SCALARS
     for node in graph_def.node:
         if node.op in PLACEHOLDERS or (node.op == "PlaceholderWithDefault" and f"{node.name}:0" in named):
             attrs = attributes_of(node)
-            shape = attrs.get("shape")
-            vague = (
-                shape == () and graph_def.HasField("versions") and graph_def.versions.producer < _SCALARS_MEAN_SCALARS
-            )
-            inputs[node.name, 0] = Input(Value(f"{node.name}:0"), attrs.get("dtype", 0), None if vague else shape)
+            shape = None if old and attrs.get("shape") == () else attrs.get("shape")
+            inputs[node.name, 0] = Input(Value(f"{node.name}:0"), attrs.get("dtype", 0), shape)
     names = list(dict.fromkeys(outputs)) or _sinks(graph_def)
     if not names:
         raise OnnxloopError(f"{stored.path} computes nothing, or is truncated")

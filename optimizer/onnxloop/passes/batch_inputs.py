@@ -8,7 +8,7 @@ import math
 from onnxloop.graph.ir import Node, Value
 from onnxloop.graph.loop import Loop
 from onnxloop.graph.scalar import BOOL
-from onnxloop.graph.symbolic import at_most, Shape, symbols
+from onnxloop.graph.symbolic import Shape, at_most, symbols
 from onnxloop.ops.builder import Builder
 from onnxloop.passes.batching import obstacle, reads_weights, replay
 from onnxloop.passes.rewriting import Context, size_of
