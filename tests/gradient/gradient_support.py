@@ -40,6 +40,18 @@ def seeds_for(model, outputs):
     }
 
 
+def as_declared(seeds, model, feed):
+    """After zero steps, ONNX Runtime gives every symbolic axis of a stacked output the size 0."""
+    dims = {info.name: info.type.tensor_type.shape.dim for info in model.graph.input}
+    named = {dim.dim_param: size for name, x in feed.items() for dim, size in zip(dims[name], x.shape, strict=True)}
+
+    def exact(name, seed):
+        pairs = zip(dims[name], seed.shape, strict=True)
+        return np.zeros([named[dim.dim_param] if dim.dim_param else dim.dim_value or size for dim, size in pairs])
+
+    return {name: seed if seed.size else exact(name, seed) for name, seed in seeds.items()}
+
+
 def assert_slopes(forward, point, seeds, gradients, tolerance=1e-6):
     """Along a random direction in each variable. `forward` takes float64 and returns the float outputs."""
     random, step = np.random.default_rng(2), 1e-6
@@ -61,7 +73,7 @@ def checked(model, feeds, wrt, **options):
     original, both = session(opened), session(result)
     for feed in feeds:
         expected = original.run(None, feed | weights)
-        seeds = seeds_for(model, expected)
+        seeds = as_declared(seeds_for(model, expected), result, feed)
         outputs = both.run(None, feed | seeds)
         assert_close(outputs[: len(expected)], expected)
         gradients = dict(zip(wrt, outputs[len(expected) :], strict=True))

@@ -4,7 +4,7 @@ ONNXLOOP_EXAMPLES=1000 tries more of them.
 """
 
 import onnx
-from gradient_support import checked, compiled_session, seeds_for
+from gradient_support import as_declared, checked, compiled_session, seeds_for
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -29,7 +29,7 @@ def valid_feeds(program):
             outputs = original.run(None, feed)
         except Exception:
             continue
-        yield feed, feed | seeds_for(program.model, outputs)
+        yield feed, seeds_for(program.model, outputs)
 
 
 def gradient_of(program, checkpoint):
@@ -38,7 +38,8 @@ def gradient_of(program, checkpoint):
     tensors += [(t.name, t.data_type) for t in weights if onnx.numpy_helper.to_array(t).all()]  # zeros sit on kinks
     pairs = list(valid_feeds(program))
     wrt = [name for name, dtype in tensors if dtype == DOUBLE]
-    return checked(program.model, [feed for feed, _ in pairs], wrt, checkpoint=checkpoint), [both for _, both in pairs]
+    result = checked(program.model, [feed for feed, _ in pairs], wrt, checkpoint=checkpoint)
+    return result, [feed | as_declared(seeds, result, feed) for feed, seeds in pairs]
 
 
 @examples(EXAMPLES // 5)

@@ -46,7 +46,8 @@ def differentiate(
     weights = {_as_input(value): value for value in found.values() if isinstance(value, Constant)}
     variables = [next((twin for twin in weights if weights[twin] is value), value) for value in found.values()]
     _set_inputs(graph, [*given, *weights])
-    _run(graph, _BEFORE)
+    _run(graph, _BEFORE - {"unswitch"})  # a sequence that leaves an If stays a sequence
+    _run(graph, _AFTER | {"unswitch"})
     _rewrite_path(graph, variables, _open_cell)
     if checkpoint:
         _rewrite_path(graph, variables, run_in_blocks)
