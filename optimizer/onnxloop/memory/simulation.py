@@ -165,10 +165,12 @@ class Simulation:
         self._learn_last_step(loop)
         results: dict[Value, Allocation | None]
         if loop.slices:
-            results = {value: self._take_for(value) for value in fresh}
             temporary = [self._take_for(value) for carry in loop.carries for value in (carry.current, carry.next)]
-            for _ in range(min(self.sizes.number(loop.trips), 2)):
+            results = {}
+            for step in range(min(self.sizes.number(loop.trips), 2 if enclosing_loop(loop.graph) else 3)):
                 self._run(loop.body, in_place=True)
+                if not step:  # the first step tells the shape of the results
+                    results = {value: self._take_for(value) for value in fresh}
         else:
             temporary = self._steps(loop)
             removed = [c for c in loop.attrs.get(WRITTEN_CARRIES, ()) if c.current not in loop.body.inputs]
