@@ -353,6 +353,8 @@ class Launch(Renderer):
     def _receive(self, nest: Nest, values: list[Expr]) -> None:
         threads, blocks = self.team.threads, self.team.blocks
         positions = product(map(extent, nest.axes))
+        if nest.reads.keys() & nest.writes.keys():  # one thread reads a state, and another stores its new value
+            self._barrier()
         if nest.plan.serial or not at_most(threads * (blocks - 1) + 1, positions * nest.plan.parts):
             self.line(f"if (threadIdx.x == 0) publish({self._half()} + member, turn, 0);")  # a block may have no share
             with self.scope(f"if (threadIdx.x >= {threads - blocks})"):
