@@ -7,7 +7,7 @@ from gradient_support import checked, seeds_for
 
 from onnxloop.errors import OnnxloopError
 from onnxloop.gradient import differentiate
-from support import assert_close, loop, nodes, normal, operators, optimized, parse, per_step, session
+from support import assert_close, loop, nodes, normal, operators, optimized, parse, per_step, reasons, session
 
 BOTH_WAYS = pytest.mark.parametrize("checkpoint", [False, True])
 LENGTHS = (0, 1, 7, 16, 23)
@@ -132,6 +132,12 @@ def test_checkpoints_keep_one_state_a_block():
 
     assert rows_stacked(False) >= 10_050
     assert rows_stacked(True) <= 300
+
+
+def test_optimizing_keeps_the_work_on_inputs_inside_the_blocks():
+    feed = FEEDS[-1] | {"last.grad": real(2, 4), "ys.grad": real(23, 2, 4)}
+    _, journal = optimized(differentiate(cell(), ["r"], checkpoint=True), [feed])
+    assert "a whole block of inner steps" in reasons(journal, "batch-inputs")
 
 
 @BOTH_WAYS

@@ -26,7 +26,8 @@ from onnxloop.passes.rewriting import Context, each_loop, sweep
 SUFFIX = ".grad"
 _CLEAN = {entry.name for entry in PASSES if entry.stage == Stage.CLEAN}
 # A branch that was not taken may hold a NaN, which the gradient of a Where would spread.
-_BEFORE = {entry.name for entry in PASSES if entry.stage <= Stage.STRUCTURE} - {"speculate"}
+# Unswitching multiplies the loops, and hides the sequences that they build behind an If.
+_BEFORE = {entry.name for entry in PASSES if entry.stage <= Stage.STRUCTURE} - {"speculate", "unswitch"}
 _AFTER = _CLEAN | {"hoist", "slices"}
 
 
@@ -46,8 +47,7 @@ def differentiate(
     weights = {_as_input(value): value for value in found.values() if isinstance(value, Constant)}
     variables = [next((twin for twin in weights if weights[twin] is value), value) for value in found.values()]
     _set_inputs(graph, [*given, *weights])
-    _run(graph, _BEFORE - {"unswitch"})  # a sequence that leaves an If stays a sequence
-    _run(graph, _AFTER | {"unswitch"})
+    _run(graph, _BEFORE)
     _rewrite_path(graph, variables, _open_cell)
     if checkpoint:
         _rewrite_path(graph, variables, run_in_blocks)
