@@ -54,8 +54,11 @@ class TensorArray:
         row = build.op("Gather", self.rows, position)
         if self.extents is None:
             return row
-        ends = build.op("Gather", build.op("Gather", self.extents, position), constant(self.ragged))
-        return build.op("Slice", row, constant([0] * len(self.ragged)), ends, constant(self.ragged))
+        sizes = build.op("Gather", self.extents, position)
+        for axis in self.ragged:  # a Slice would give far longer expressions for the sizes
+            kept = build.op("Range", constant(0), build.op("Gather", sizes, constant(axis)), constant(1))
+            row = build.op("Gather", row, kept, axis=axis)
+        return row
 
     def write(self, build: Builder, index: Value, value: Value, grow: bool = False) -> TensorArray:
         """With `grow`, a write past the end makes the array longer; otherwise it fails when it runs."""

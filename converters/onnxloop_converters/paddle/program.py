@@ -16,7 +16,7 @@ from onnx import TensorProto, helper
 PIR = "pd_op."  # what the op types of Paddle 3 begin with
 GRAD = "@GRAD"
 EMPTY = "@EMPTY@"  # a gradient that nobody wants
-DEEPEST = 32  # of blocks in blocks
+DEEPEST = 24  # of blocks in blocks
 
 Slots = dict[str | int, list[str]]  # the old format names its slots, and Paddle 3 counts them
 

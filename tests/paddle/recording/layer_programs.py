@@ -25,6 +25,7 @@ def convolutions(x):
     yield from (nn.Conv2DTranspose(4, 1, 2, 2)(x), nn.Conv2DTranspose(4, 1, 3, 2, 1, 1)(x))
     yield from (nn.Conv2DTranspose(4, 4, 2, groups=4)(x), nn.Conv1DTranspose(4, 2, 4, 2, 1)(x[..., 0]))
     yield from (nn.Conv2DTranspose(4, 1, 3, 2)(x[:, :, :3].reshape([-1, 4, 3, 6]), output_size=[8, 14]),)
+    yield nn.Conv3DTranspose(1, 1, 2, 2)(x[:, None, :2, :2])
     yield from (nn.Conv2D(4, 1, 3, 1, "SAME", 2)(x), F.unfold(x[:, :2], [2, 3], 2, 1))
 
 
@@ -84,6 +85,7 @@ def rearranging(x):
     yield from (F.pad(x, [1, 0, 2, 1], mode, 1.5) for mode in ("constant", "reflect", "replicate", "circular"))
     yield from (F.pad(last(x), [1, 0, 0, 1], data_format="NHWC"), F.pad(x[0], [0, 1, 1, 0, 0, 2], value=2.0))
     yield from (F.pixel_shuffle(x, 2), F.pixel_shuffle(last(x), 2, "NHWC"), F.channel_shuffle(x, 2))
+    yield F.pixel_unshuffle(x[:, :, :4, :2].reshape([-1, 4, 4, 2]), 2)
     yield p.signal.frame(x[0, 0].flatten(), 4, 3)
 
 

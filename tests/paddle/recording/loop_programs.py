@@ -68,7 +68,7 @@ def array_out_of_order(x):
     for position in (2, 0, 1, 0):
         x = x * 2
         array_write(x, zero() + position, rows)
-    return [tensor_array_to_tensor(rows, 2, use_stack=True)[0], rows[1]]
+    return [tensor_array_to_tensor(rows, 2, use_stack=True)[0], rows[1], p.concat(rows[1:])]
 
 
 @case(floats("B", "T", 3), sizes=STEPS)
@@ -79,6 +79,32 @@ def python_list(x):
             h = p.tanh(h + x[:, t])
             rows.append(h)
         return p.stack(rows, 1), p.concat(rows), rows[-1]
+
+    return convert_to_static(run)(x)
+
+
+@case(floats("B", "T", 3))
+def popping(x):
+    def run(x):
+        rows = []
+        for t in range(p.shape(x)[1]):
+            rows.append(x[:, t] * 2)
+        return rows.pop(), rows.pop(0), p.stack(rows)
+
+    return convert_to_static(run)(x)
+
+
+@case(floats("B", "T", 3))
+def breaking(x):
+    def run(x):
+        total, kept = p.zeros_like(x[:, 0]), [x[:, 1]]
+        for t in range(p.shape(x)[1]):
+            total = total * 0.5 + x[:, t]
+            if t % 2 == 0:
+                kept.append(total)
+            if x[0, t, 0] > 1.5:
+                break
+        return total, p.concat(kept, 1)
 
     return convert_to_static(run)(x)
 

@@ -87,6 +87,7 @@ def layout(x):
     yield from (*p.split(x, [1, -1, 2], 1), x[:, :1].expand([2, -1, 3, -1]), x[0, 0].expand([steps, 6]))
     yield from (x[0, 0].expand_as(x), x.tile([2, 1]), x[0, 0].tile([batch, 2]), x.flip([0, 2]), x.roll([1, -7], [1, 2]))
     yield from (x.roll(4), p.tril(x), p.triu(x, 1), *p.meshgrid(x[0, 0], x[:, 0, 0]), x.repeat_interleave(2, 1))
+    yield x.repeat_interleave((x[0, 0].abs() * 2).astype("int64") + 1, 2)
     yield from (p.diag(x[0, 0]), p.diag(x[0, 0], 1, 2.0), p.diag(x[0], -1))
 
 
@@ -106,6 +107,7 @@ def slicing(x, i):
 def assignment(x, i, row):
     every = slice(None)
     yield p.static.setitem(x * 1, (every, i), row)
+    yield p.static.setitem(x * 1, every, row[:, None])
     yield p.static.setitem(x * 1, (every, -1), 7.0)
     yield p.static.setitem(x * 1, (0, slice(1, None, 2)), row[0])
     yield p.static.setitem(x * 1, (every, slice(i, i + 2), slice(None, None, -2)), row[:, None, :2])
@@ -128,6 +130,7 @@ def indexing(x, rows, pairs, updates, deep):
     yield from (p.put_along_axis(x, deep, x[..., :2], 2, "add"), p.masked_select(x, x > 0), p.nonzero(x > 1))
     yield from (F.one_hot(pairs, 4), F.embedding(pairs, x[0]), F.embedding(pairs, x[0], padding_idx=1))
     yield from (F.sequence_mask(rows), F.sequence_mask(pairs, 4, "float32"), p.masked_fill(x, x > 0, -3.0))
+    yield p.index_add(x, rows % 2, 0, updates)
     yield p.index_put(x, (rows % 2, rows), updates[:, 0], accumulate=True)
 
 

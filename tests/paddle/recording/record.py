@@ -44,11 +44,12 @@ def load(folder, executor):
 
 def without_paths(serialized):
     """Each op of the old format lists the Python files that made it."""
-    program = static.Program.parse_from_string(serialized)
+    program = (static if MAJOR == 1 else paddle.base).proto.framework_pb2.ProgramDesc.FromString(serialized)
     for block in program.blocks:
         for op in block.ops:
-            op.desc.remove_attr("op_callstack")
-    return program.desc.serialize_to_string()
+            for attribute in [attribute for attribute in op.attrs if attribute.name == "op_callstack"]:
+                op.attrs.remove(attribute)
+    return program.SerializeToString()
 
 
 def record(case, folder):

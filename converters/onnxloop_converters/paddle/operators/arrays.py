@@ -39,6 +39,16 @@ def slice_array(build: Builder, array: TensorArray, starts: Positions, ends: Pos
     return array.on([strided_slice(build, part, [slice(starts[0], ends[0])]) for part in array.parts])
 
 
+@op("/array_pop", "input", "array_out out")
+def _pop(build: Builder, array: TensorArray, *, index: int = -1) -> tuple[TensorArray, Value]:
+    position = array.length + index if index < 0 else index
+    parts = [
+        build.concat([build.slice(part, 0, 0, position), build.slice(part, 0, position + 1, array.length)], 0)
+        for part in array.parts
+    ]
+    return array.on(parts), array.read(build, build.size(position))
+
+
 @op("tensor_array_to_tensor/array_to_tensor", out="Out OutIndex")
 def _join(build: Builder, array: TensorArray, *, axis: int = 0, use_stack: bool = False) -> tuple[Value, Value | None]:
     joined = array.stack(build, axis) if use_stack else array.concat(build, axis)

@@ -46,7 +46,7 @@ def _conv(
     return build.move_axis(y, 1, axis)
 
 
-@op("conv2d_transpose depthwise_conv2d_transpose", "Input Filter output_size#", "Output", **_WINDOW)
+@op("conv2d_transpose depthwise_conv2d_transpose conv3d_transpose", "Input Filter output_size#", "Output", **_WINDOW)
 def _conv_transpose(
     build: Builder,
     x: Value,
@@ -56,7 +56,7 @@ def _conv_transpose(
     strides: Sequence[int],
     paddings: Sequence[int],
     dilations: Sequence[int],
-    output_padding: Sequence[int] = (0, 0),
+    output_padding: Sequence[int] = (),
     groups: int = 1,
     algorithm: str = "EXPLICIT",
     data_format: str = "NCHW",
@@ -65,7 +65,7 @@ def _conv_transpose(
     x = build.move_axis(x, axis, 1)
     dilations = [1] * len(strides) if algorithm == "SAME" else dilations
     margins = layers.margins_of(_padding(paddings, algorithm, len(strides)), x.shape[2:], window, strides)
-    axes = zip(x.shape[2:], window, strides, dilations, margins, output_padding, strict=True)
+    axes = zip(x.shape[2:], window, strides, dilations, margins, output_padding or [0] * len(strides), strict=True)
     sizes = [(n - 1) * stride + (k - 1) * gap + 1 - sum(cut) + more for n, k, stride, gap, cut, more in axes]
     y = layers.conv_transpose(
         build, x, weights, strides, dilations, margins, dims(build, wanted or []) or sizes, groups
@@ -202,6 +202,15 @@ def _pixel_shuffle(build: Builder, x: Value, *, upscale_factor: int, data_format
     axis = channel_axis(x, data_format)
     y = build.op("DepthToSpace", build.move_axis(x, axis, 1), blocksize=upscale_factor, mode="CRD")
     return build.move_axis(y, 1, axis)
+
+
+@op("pixel_unshuffle")
+def _pixel_unshuffle(build: Builder, x: Value, *, downscale_factor: int, data_format: str = "NCHW") -> Value:
+    axis = channel_axis(x, data_format)
+    y = build.move_axis(x, axis, 1)
+    y = split_axis(build, split_axis(build, y, 3, -1, downscale_factor), 2, -1, downscale_factor)
+    y = build.transpose(y, [0, 1, 3, 5, 2, 4])
+    return build.move_axis(build.reshape(y, (y.shape[0], product(y.shape[1:4]), *y.shape[4:])), 1, axis)
 
 
 @op("channel_shuffle shuffle_channel/", groups="group")

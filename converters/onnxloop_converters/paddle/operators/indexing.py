@@ -46,7 +46,7 @@ def _slice(
     starts: Positions,
     ends: Positions,
     *,
-    axes: Sequence[int],
+    axes: Sequence[int] = (),
     decrease_axis: Sequence[int] = (),
 ) -> Value | TensorArray:
     if isinstance(x, TensorArray):
@@ -62,7 +62,7 @@ def _strided_slice(
     ends: Positions,
     steps: Positions,
     *,
-    axes: Sequence[int],
+    axes: Sequence[int] = (),
     decrease_axis: Sequence[int] = (),
     version: int | None = None,
 ) -> Value:
@@ -92,7 +92,7 @@ def _set_tensor(
     ends: Positions,
     steps: Positions,
     *,
-    axes: Sequence[int],
+    axes: Sequence[int] = (),
     decrease_axes: Sequence[int] = (),
     none_axes: Sequence[int] = (),
 ) -> Value:
@@ -134,7 +134,7 @@ def _set_value(
     steps: Positions,
     value: Value | None,
     *,
-    axes: Sequence[int],
+    axes: Sequence[int] = (),
     decrease_axes: Sequence[int] = (),
     none_axes: Sequence[int] = (),
     values: Sequence[float] = (),
@@ -197,6 +197,12 @@ def _scatter(build: Builder, x: Value, index: Value, updates: Value, *, overwrit
 @op("scatter_nd_add", "X Index Updates")
 def _scatter_add(build: Builder, x: Value, index: Value, updates: Value) -> Value:
     return build.op("ScatterND", x, as_int64(build, index), updates, reduction="add")
+
+
+@op("index_add", "X Index AddValue")
+def _index_add(build: Builder, x: Value, index: Value, updates: Value, *, axis: int = 0) -> Value:
+    x, updates = (build.move_axis(part, axis, 0) for part in (x, updates))
+    return build.move_axis(_scatter_add(build, x, build.unsqueeze(index, [1]), updates), 0, axis)
 
 
 @op("index_put", "x indices* value", "out")

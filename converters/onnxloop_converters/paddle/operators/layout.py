@@ -164,11 +164,15 @@ def _meshgrid(build: Builder, vectors: list[Value]) -> list[Value]:
     return [build.expand(build.unsqueeze(x, range(1, len(shape) - axis)), shape) for axis, x in enumerate(vectors)]
 
 
-@op("repeat_interleave", "X RepeatsTensor", repeats="Repeats", axis="dim")
+@op("repeat_interleave /repeat_interleave_with_tensor_index", "X RepeatsTensor", repeats="Repeats", axis="dim")
 def _repeat(build: Builder, x: Value, counts: Value | None, *, repeats: int = 1, axis: int = 0) -> Value:
-    if counts:
-        raise UnknownError("the repeats are a tensor")
-    positions = build.op("Div", iota(build, shape_of(x)[axis] * repeats), constant(repeats))
+    if counts:  # each element that ends before a place moves that place on by one
+        counts = build.expand(build.cast(counts, np.int64), (shape_of(x)[axis],))
+        places = iota(build, dim_of(build, build.reduce("ReduceSum", counts, [0])), 1)
+        passed = build.op("GreaterOrEqual", places, build.op("CumSum", counts, constant(0)))
+        positions = build.reduce("ReduceSum", build.cast(passed, np.int64), [1])
+    else:
+        positions = build.op("Div", iota(build, shape_of(x)[axis] * repeats), constant(repeats))
     return build.op("Gather", x, positions, axis=axis)
 
 
