@@ -8,8 +8,7 @@ from onnxloop.graph.ir import Graph, Node, Value, constant
 from onnxloop.graph.loop import UNLIMITED, Carry, Loop
 from onnxloop.graph.symbolic import Dim, symbols
 from onnxloop.ops.builder import Builder
-from onnxloop.ops.infer import agreed as agreed
-from onnxloop.ops.infer import infer, record
+from onnxloop.ops.infer import agreed, infer, record
 from onnxloop.ops.table import PartialShape, UnknownError
 from onnxloop_converters.blocks.arrays import TensorArray, differing_axes
 
