@@ -85,6 +85,10 @@ class _Reader:
         if op.type == "while":
             (body,) = op.blocks
             return control("while", "Condition", op.inputs["Condition"][0], [body])
+        if op.type == "recurrent":
+            op.outputs["overwritten"] = sorted(op.blocks[0].writes - op.writes)
+        if op.type == "batch_norm" and op.attrs.get("is_test") and not op.attrs.get("trainable_statistics"):
+            op.outputs = {"Y": op.outputs["Y"]}  # it lists the statistics too, but leaves them as they are
         return op
 
 

@@ -1,5 +1,6 @@
 """`if` becomes If and `while` becomes Loop, each with the live variables that its blocks overwrite as results."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,7 +14,7 @@ from onnxloop_converters.blocks.control import State, branch, while_loop
 from onnxloop_converters.paddle.program import Block, Op
 from onnxloop_converters.paddle.scope import TABLE, Scope
 
-_UNDEFINED = np.float32(1.77113e27)  # what Paddle puts into a variable that is not assigned yet
+_UNDEFINED = 1.77113e27  # what Paddle puts into a variable that is not assigned yet
 
 
 @TABLE.register("copy")
@@ -35,7 +36,9 @@ def _flag(scope: Scope, name: str) -> Value:
 
 def _is_unset(state: State | None) -> bool:
     array = state.array if isinstance(state, Value) else None
-    return state is None or (array is not None and array.size == 1 and np.float32(array.item()) == _UNDEFINED)
+    return state is None or (
+        array is not None and array.size == 1 and math.isclose(array.item(), _UNDEFINED, rel_tol=1e-6)
+    )
 
 
 def _fitted(build: Builder, state: State | None, model: State | None) -> State:
@@ -52,7 +55,7 @@ def _fitted(build: Builder, state: State | None, model: State | None) -> State:
             if set(state.shape) <= {1}:
                 return build.reshape(state, (1,) * model.rank)
             return build.unsqueeze(state, range(model.rank - state.rank))
-    return Constant(np.array([_UNDEFINED])) if state is None else state
+    return Constant(np.array([_UNDEFINED], np.float32)) if state is None else state
 
 
 @TABLE.register("if")

@@ -67,6 +67,7 @@ class _Reach:
     def recurrent(self, op: Op) -> set[str]:
         wanted = self.results[op] | set(op.attrs.get("states", ())) | self.step_reads[op]
         read = self.block(op.blocks[0], wanted, frozenset()) - set(op.attrs.get("ex_states", ()))
+        self.results[op] |= read.intersection(op.outputs["overwritten"])  # the next step would see them
         return read.union(*(op.inputs.get(slot, ()) for slot in _STATE_SLOTS))
 
     def recurrent_grad(self, op: Op, forward: Op) -> set[str]:

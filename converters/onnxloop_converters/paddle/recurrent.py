@@ -24,6 +24,8 @@ def loop_of(build: Builder) -> Loop:
 
 @TABLE.register("recurrent")
 def _recurrent(scope: Scope, op: Op) -> None:
+    if changed := op.wanted.intersection(op.outputs["overwritten"]):
+        raise UnknownError(f"its steps overwrite {min(changed)!r}, which is not one of its states")
     previous, following = state_names(op)
     sequences = [scope.tensor(name) for name in op.inputs["inputs"]]
     initials = [scope.tensor(name) for name in op.inputs.get("initial_states", [])[: len(previous)]]

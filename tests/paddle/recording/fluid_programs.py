@@ -142,6 +142,7 @@ def renamed_operators(x, y, w, ids):
     )
     yield from (raw("reshape", {"X": x}, shape=[0, -1]), raw("transpose", {"X": x}, axis=[1, 0, 2]))
     yield from (L.elementwise_floordiv(ids * -3 + 1, ids * 0 + 4), L.elementwise_mod(ids * -3 + 1, ids * 0 + 4))
+    yield L.reduce_sum(L.cast(ids, "int32"))
     yield from (raw("unsqueeze", {"X": x}, axes=[1]), raw("flatten", {"X": x}, axis=2))
     yield raw("fc", {"Input": x, "W": w, "Bias": w[0]}, in_num_col_dims=2, activation_type="relu")
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from onnxloop.graph.ir import CONTENT_LIMIT, Constant, Value, constant
-from onnxloop.graph.symbolic import Shape, maximum, symbols
+from onnxloop.graph.symbolic import Shape, maximum
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.table import UnknownError, replaced
 from onnxloop_converters.blocks.formulas import Term
@@ -28,8 +28,9 @@ def _filled(build: Builder, shape: Shape, value: Value, dtype: np.dtype) -> Valu
     if any(isinstance(size, int) and size < 0 for size in shape):
         raise UnknownError("its shape has a negative size")
     fill = number(build, value, dtype)
-    if fill.array is not None and not symbols(*shape) and math.prod(shape) <= CONTENT_LIMIT:  # type: ignore[arg-type]
-        return Constant(np.full(shape, fill.array))  # type: ignore[arg-type]
+    sizes = [size for size in shape if isinstance(size, int)]
+    if fill.array is not None and len(sizes) == len(shape) and math.prod(sizes) <= CONTENT_LIMIT:
+        return Constant(np.full(sizes, fill.array))
     return build.expand(fill, shape)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from onnxloop.graph.ir import Constant, Value
 from onnxloop.ops.builder import Builder
+from onnxloop.ops.table import UnknownError
 from onnxloop_converters.blocks import formulas, layers
 from onnxloop_converters.blocks.formulas import Term
 from onnxloop_converters.blocks.tensors import floor_div, floor_mod, like, rank_of
@@ -117,6 +118,8 @@ def _binary(names: str, combine: str | Binary) -> None:
 def _aligned(build: Builder, x: Value, y: Value, axis: int) -> tuple[Value, Value]:
     if axis != -1:  # the operand of lower rank starts at this axis
         rank = max(rank_of(x), rank_of(y))
+        if not 0 <= axis <= rank:
+            raise UnknownError(f"axis {axis} is out of range")
         x, y = (_with_trailing_axes(build, z, rank - axis - z.rank) for z in (x, y))
     dtype = max(x.dtype, y.dtype, key=lambda dtype: (dtype.kind == "f", dtype.itemsize))
     return converted(build, x, dtype), converted(build, y, dtype)

@@ -35,7 +35,7 @@ def _affine_channel(build: Builder, x: Value, scale: Value, bias: Value, *, data
     return _affine(build, x, scale, bias, channel_axis(x, data_format))
 
 
-@op("batch_norm", "X Mean Variance Scale Bias", "Y MeanOut VarianceOut")
+@op("batch_norm", "X Mean Variance Scale Bias", "Y")
 def _batch_norm(
     build: Builder,
     x: Value,
@@ -49,13 +49,13 @@ def _batch_norm(
     is_test: bool = False,
     use_global_stats: bool = False,
     trainable_statistics: bool = False,
-) -> Value | tuple[Value, Value, Value]:
+) -> Value:
     axis = channel_axis(x, data_format)
     if not use_global_stats and (trainable_statistics or not is_test):  # the batch's own statistics
         others = [other for other in range(rank_of(x)) if other != axis]
         return _affine(build, _standardized(build, x, others, epsilon), scale, bias, axis)
     scale, bias = scale or build.full(mean.shape, 1, mean.dtype), bias or build.full(mean.shape, 0, mean.dtype)
-    return layers.batch_norm(build, x, [scale, bias, mean, variance], epsilon, axis), mean, variance
+    return layers.batch_norm(build, x, [scale, bias, mean, variance], epsilon, axis)
 
 
 @op("layer_norm", "X Scale Bias", "Y")

@@ -21,9 +21,16 @@ def _axes(x: Value, axes: Positions | None, everything: bool = False) -> list[in
 def _reduction(names: str, kind: str) -> None:
     @op(names, "X dim|axis#", keepdim="keep_dim")
     def translate(
-        build: Builder, x: Value, axes: Positions, *, keepdim: bool = False, reduce_all: bool = False, dtype: DType = -1
+        build: Builder,
+        x: Value,
+        axes: Positions,
+        *,
+        keepdim: bool = False,
+        reduce_all: bool = False,
+        dtype: DType = -1,
+        version: int = 0,
     ) -> Value:
-        counts = kind == "ReduceSum" and x.dtype in (np.bool_, np.int32)
+        counts = kind == "ReduceSum" and x.dtype in (np.bool_, np.int32) and not 0 < version < 2_000_000
         x = build.cast(x, dtype_of(dtype, np.int64 if counts else x.dtype))
         return reduce(build, kind, x, _axes(x, axes, reduce_all), keepdim)
 

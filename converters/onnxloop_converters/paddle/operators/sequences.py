@@ -43,7 +43,7 @@ def _rnn(
     (kind, gates, activation), ways = _MODES[mode], 1 + is_bidirec
     if len(weights) != 4 * ways * num_layers:
         raise UnknownError(f"it has {len(weights)} weights and biases for {num_layers} layers")
-    attrs = {"hidden_size": hidden_size, "direction": "bidirectional" if is_bidirec else "forward"}
+    attrs: dict[str, object] = {"hidden_size": hidden_size, "direction": "bidirectional" if is_bidirec else "forward"}
     attrs |= {"activations": [activation] * ways} if activation else {"linear_before_reset": 1} if kind == "GRU" else {}
     counts = build.cast(lengths, np.int32) if lengths else ABSENT
     finals = []
@@ -62,10 +62,10 @@ def _rnn(
 
 def _packed(build: Builder, parts: Sequence[Value], gates: list[int], ways: int) -> Value:
     """The parts one after the other, each with its gates in ONNX's order, and with one row for each direction."""
-    size = shape_of(parts[0])[0]
+    size = parts[0].shape[0]
     order = np.arange(size * len(parts)).reshape(len(parts), len(gates), -1)[:, gates].reshape(ways, -1)
     if all(part.array is not None for part in parts):
-        return Constant(np.concatenate([part.array for part in parts])[order], parts[0].name)  # type: ignore[misc]
+        return Constant(np.concatenate([part.array for part in parts])[order], parts[0].name)
     return build.op("Gather", build.concat(parts, 0), Constant(order))
 
 
@@ -82,7 +82,7 @@ def _gru_step(
     origin_mode: bool = False,
 ) -> Value:
     """The weights of the two gates and those of the candidate are two matrices, one after the other in memory."""
-    size, functions = shape_of(weights)[0], ("Identity", "Sigmoid", "Tanh", "Relu")
+    size, functions = weights.shape[0], ("Identity", "Sigmoid", "Tanh", "Relu")
     both, third = build.split(build.op("Reshape", weights, constant([-1])), [2 * size * size, size * size], 0)
     for_gates, for_candidate = build.split(build.op("Add", x, bias) if bias else x, [2 * size, size], 1)
     gates = build.op("Add", for_gates, build.op("MatMul", h, build.reshape(both, (size, 2 * size))))

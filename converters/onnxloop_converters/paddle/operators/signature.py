@@ -16,6 +16,7 @@ is empty. In the old format each op also has the `version` of its file, such as 
 """
 
 import inspect
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -33,7 +34,7 @@ Positions = list[Position]
 DType = int | str  # a number in the old format, and a name in Paddle 3
 
 _OTHER_NAMES = {"data_format": "data_layout", "dtype": "out_dtype"}  # in any op
-_DTYPES: dict[DType, np.dtype] = {**DTYPES, **{dtype.name: dtype for dtype in DTYPES.values()}}
+_DTYPES: dict[object, np.dtype] = {key: dtype for code, dtype in DTYPES.items() for key in (code, dtype.name)}
 
 
 def op(names: str, operands: str = "X", out: str = "Out", **other_names: str) -> Callable[[Function], Function]:
@@ -61,11 +62,13 @@ def _call(
     taken: dict[str | int, list[Value]] = {}
 
     def read(slot: str | int) -> list[Any]:
-        states = [scope[name] for name in op.inputs.get(slot) or op.outputs[slot]]
+        states: list[Any] = [scope[name] for name in op.inputs.get(slot) or op.outputs[slot]]
         if op.differentiated:  # each operand gets a gradient of its own, even if two are one value
             states = taken[slot] = [_own(build, state) for state in states]
         return states
 
+    if unknown := {slot for slot in op.inputs if isinstance(slot, str)}.difference(re.findall(r"\w+", operands)):
+        raise UnknownError(f"its input {min(unknown)} is not supported")
     arguments = [_operand(build, op, position, spec, read) for position, spec in enumerate(operands.split())]
     given = {name: value for name, value in op.attrs.items() if value not in ([], "")}
     attrs = {keyword: given[name] for keyword, names in keywords.items() for name in names if name in given}
@@ -73,7 +76,7 @@ def _call(
         for part in arguments[0]:
             scope.expect_equal(arguments[0][0].shape or (), part.shape or ())
     returned = function(build, *arguments, **attrs)
-    results = {}
+    results: dict[str, Any] = {}
     for position, (slot, result) in enumerate(zip(out.split(), _as_tuple(returned), strict=False)):
         names = op.outputs.get(position) or op.outputs.get(slot.rstrip("*"))
         if names and result is not None:
@@ -101,7 +104,8 @@ def _own(build: Builder, state: Any) -> Any:
 def _operand(build: Builder, op: Op, position: int, spec: str, read: Callable[[str | int], list[Any]]) -> Any:
     places = spec.rstrip("*#").split("|")
     in_place = [place for place in places if op.type == "write_to_array" and place in op.outputs]
-    slot = next((slot for slot in (position, *places) if op.inputs.get(slot) or slot in in_place), None)
+    slots: list[str | int] = [position, *places]
+    slot = next((slot for slot in slots if op.inputs.get(slot) or slot in in_place), None)
     if slot is not None:
         states = read(slot)
         if spec.endswith("#"):
