@@ -1,4 +1,7 @@
-"""An If whose condition is known is replaced by the branch that it takes."""
+"""An If whose condition is known is replaced by the branch that it takes.
+
+If(Shape(x[B,512])[1] == 512) { a } else { b }   ->   a
+"""
 
 from onnxloop.graph.ir import Graph, Node, Value
 from onnxloop.ops.builder import Builder

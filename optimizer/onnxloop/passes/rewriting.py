@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import wraps
 
 from onnxloop.graph.ir import Graph, Node, Value
 from onnxloop.graph.loop import Loop, enclosing_loop
@@ -74,12 +75,13 @@ def sweep(graph: Graph, rule: Rule, context: Context) -> None:
 
 
 def each_node(rule: Rule) -> GraphPass:
-    return lambda graph, context: sweep(graph, rule, context)
+    return wraps(rule)(lambda graph, context: sweep(graph, rule, context))
 
 
 def each_loop(rule: LoopRule) -> GraphPass:
     """A rule may append to the loop's body in any order; the body is sorted afterwards."""
 
+    @wraps(rule)
     def on_loops(node: Node, build: Builder, context: Context) -> None:
         if isinstance(node, Loop):
             before = len(context.entries)
