@@ -41,6 +41,23 @@ def test_the_result_stands_alone_and_the_input_is_untouched(verb, tmp_path):
     assert_right(onnx.load(result.output), result.library_path)
 
 
+@pytest.mark.parametrize(
+    ("verb", "options"), [("grad", {"wrt": "x"}), ("wrap", {"slice": "h0"}), ("convert", {"outputs": "h"})]
+)
+def test_other_verbs_give_what_they_give_in_memory(verb, options, tmp_path):
+    getattr(onnxloop, verb)(with_side_file(tmp_path), tmp_path / "out.onnx", **options)
+    expected = getattr(onnxloop, verb)(recurrence(), **options).model
+    feed = {"x": normal(5, 32), "h0": normal(*[2] * (verb == "wrap"), 32)}
+    feed |= {"h.grad": normal(32), "hs.grad": normal(5, 32)} if verb == "grad" else {}
+    assert_close(session(onnx.load(tmp_path / "out.onnx")).run(None, feed), session(expected).run(None, feed))
+
+
+def test_inspect_and_run(tmp_path):
+    model = with_side_file(tmp_path)
+    assert len(onnxloop.inspect(model, html=tmp_path / "report.html").loops) == 1
+    assert onnxloop.run(model, as_is=True, device="cpu").timing
+
+
 def test_without_an_output_the_result_holds_its_weights(tmp_path):
     assert_right(onnxloop.optimize(with_side_file(tmp_path), check=False).model)
 

@@ -179,7 +179,7 @@ class Stored(Value):
 Weight = Constant | Stored
 
 
-def weight(source: onnx.TensorProto, name: str) -> Weight:
+def weight_of(source: onnx.TensorProto, name: str) -> Weight:
     return (Stored if source.data_location == source.EXTERNAL else Constant)(source, name)
 
 

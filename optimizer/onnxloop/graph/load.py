@@ -9,7 +9,7 @@ import onnx
 from onnx import AttributeProto
 
 from onnxloop.errors import OnnxloopError
-from onnxloop.graph.ir import ABSENT, Constant, Graph, Node, Value, weight
+from onnxloop.graph.ir import ABSENT, Constant, Graph, Node, Value, weight_of
 from onnxloop.graph.order import sort_nodes
 
 Message = TypeVar("Message", onnx.ModelProto, onnx.GraphProto, onnx.NodeProto)
@@ -48,7 +48,7 @@ def _load_graph(proto: onnx.GraphProto, outer: ChainMap[str, Value], opset: int,
             graph.notes.initializer.append(tensor)
             if inputs_override:  # before IR 4, every initializer is listed as an input and none can be fed
                 continue
-        scope[tensor.name] = weight(tensor, tensor.name)
+        scope[tensor.name] = weight_of(tensor, tensor.name)
         scope[tensor.name].declared = declared.get(tensor.name)
         if inputs_override and isinstance(scope[tensor.name], Constant):
             graph.spare.append(scope[tensor.name])

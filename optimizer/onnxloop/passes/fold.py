@@ -7,7 +7,7 @@ loop { Shape(h) }            ->   computed once, from the inputs that h's sizes 
 import numpy as np
 import onnx
 
-from onnxloop.graph.ir import Constant, Node, Stored, Value, is_plain, weight
+from onnxloop.graph.ir import Constant, Node, Stored, Value, is_plain, weight_of
 from onnxloop.graph.loop import Loop, enclosing_loop
 from onnxloop.graph.save import make_attribute
 from onnxloop.graph.symbolic import Symbol, as_atom, product
@@ -49,7 +49,7 @@ def fold(node: Node, build: Builder, context: Context) -> None:
 def _literal(node: Node) -> Value | None:
     ((kind, value),) = node.attrs.items()
     if kind == "value":
-        return weight(value.t, node.output.name)
+        return weight_of(value.t, node.output.name)
     if kind in ("value_int", "value_ints", "value_float", "value_floats") and not isinstance(
         value, onnx.AttributeProto
     ):
