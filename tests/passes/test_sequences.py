@@ -48,3 +48,21 @@ def test_appended_elements_are_stacked(insert, output):
 def test_other_sequences_stay(body, reason):
     left, given = appending(body)
     assert "SequenceInsert" in left and reason in given
+
+
+@pytest.mark.parametrize(
+    ("split", "flattened"),
+    [
+        ("<axis = -2, keepdims = 0>(x, one)", True),
+        ("<axis = 1>(x, one)", True),
+        ("<axis = 1>(x)", True),
+        ("<axis = 1>(x, two)", False),
+    ],
+)
+def test_a_loop_over_the_pieces_of_a_tensor(split, flattened):
+    states = ["float t = zero -> t2 -> total"]
+    body = "piece = SequenceAt(pieces, i) sum = ReduceSum<keepdims = 0>(piece) both = Add(t, sum) t2 = Sin(both)"
+    before = f"pieces = SplitToSequence{split} n = SequenceLength(pieces)"
+    model = loop("(float[2,T,3] x) => (float total)", states, body, before=before, one=1, two=2, zero=np.float32(0))
+    rewritten, _ = optimized(model, [{"x": normal(2, steps, 3)} for steps in STEPS])
+    assert ("SequenceAt" not in per_step(rewritten)) == flattened

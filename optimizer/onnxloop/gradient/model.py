@@ -42,10 +42,10 @@ def differentiate(
         raise OnnxloopError("name at least one input or weight to differentiate with respect to")
     loaded = _load(model)
     graph, given = loaded.graph, list(loaded.graph.inputs)
-    found = {name: _find(graph, name) for name in wrt}
+    found = [_find(graph, name) for name in dict.fromkeys(wrt)]
     # As inputs, weights are neither folded away nor merged with equal ones.
-    weights = {_as_input(value): value for value in found.values() if isinstance(value, Constant)}
-    variables = [next((twin for twin in weights if weights[twin] is value), value) for value in found.values()]
+    variables = [_as_input(value) if isinstance(value, Constant) else value for value in found]
+    weights = {twin: value for twin, value in zip(variables, found, strict=True) if isinstance(value, Constant)}
     _set_inputs(graph, [*given, *weights])
     _run(graph, _BEFORE)
     _rewrite_path(graph, variables, _open_cell)

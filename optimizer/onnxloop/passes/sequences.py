@@ -18,11 +18,23 @@ Part = tuple[Value, int | None]  # a tensor and the axis along which it holds el
 def flatten_sequences(node: Node, build: Builder, context: Context) -> None:
     if isinstance(node, Loop):
         _stack_appends(node, build, context)
+    elif not node.domain and node.op == "SplitToSequence":
+        _split_into_rows(node, build, context)
     elif not node.domain and node.op in ("ConcatFromSequence", "SequenceAt", "SequenceLength"):
         parts = _parts(node.inputs[0])
         if parts and len(_element_shapes(parts)) == 1 and (result := _read(node, parts, build)):
             node.replace_with(result)
             context.done(node, "replaced a sequence by a tensor")
+
+
+def _split_into_rows(node: Node, build: Builder, context: Context) -> None:
+    """Pieces of length 1, which is how PyTorch exports `unbind` and `split(1)`, in the one form that `_parts` reads."""
+    x, size, keeps = node.inputs[0], node.input(1), node.attrs.get("keepdims", 1)
+    if x.shape and ((size.shape, size.item) == ((), 1) if size else keeps):
+        axis = node.attrs.get("axis", 0) % x.rank
+        rows = build.unsqueeze(x, [axis + 1]) if keeps else x  # ONNX Runtime obeys keepdims even with a size
+        node.replace_with(build.op("SplitToSequence", rows, axis=axis, keepdims=0))
+        context.done(node, "split a tensor into its rows")
 
 
 def _inserts(sequence: Value) -> tuple[Value, list[Value], list[Value]]:
