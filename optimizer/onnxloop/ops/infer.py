@@ -164,6 +164,8 @@ def _ask_onnx(node: Node) -> list[Any]:
         kind, dtype, dims = _unpack(found.get(name, onnx.TypeProto()))
         if kind not in (TENSOR, SEQUENCE) and not value.declared:
             value.declared = onnx.ValueInfoProto(type=found[name])
+        if sizes and dims and (0 in dims or node.op == "Attention"):  # some rules compute with 0 for a symbolic size
+            dims = [size if isinstance(size, str) else None for size in dims]
         facts.append((kind, dtype, dims and [sizes.get(size) if isinstance(size, str) else size for size in dims]))
     return facts
 
