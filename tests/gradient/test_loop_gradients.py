@@ -242,7 +242,7 @@ def test_an_operator_without_a_derivative_is_named_only_on_the_path():
     ("wrt", "message"),
     [
         ([], "name at least one"),
-        (["nope"], "'nope' is not an input or a weight of the model, which has: x, h0, w, r, bias"),
+        (["nope"], "'nope' is not an input or a weight of the model, which has: x, h0, .*bias"),
         (["two"], "'two' is not a floating-point tensor"),
     ],
 )

@@ -9,7 +9,7 @@ from onnxloop.errors import OnnxloopError
 from onnxloop.gradient.checkpoints import run_in_blocks
 from onnxloop.gradient.paths import between, may_be_real
 from onnxloop.gradient.reverse import OLDEST_OPSET, backpropagate
-from onnxloop.graph.ir import TENSOR, Constant, Graph, Node, Value
+from onnxloop.graph.ir import TENSOR, Graph, Node, Value, Weight, weight_of
 from onnxloop.graph.load import Model, standard_opset
 from onnxloop.graph.loop import Loop
 from onnxloop.graph.save import type_of
@@ -44,8 +44,8 @@ def differentiate(
     graph, given = loaded.graph, list(loaded.graph.inputs)
     found = [_find(graph, name) for name in dict.fromkeys(wrt)]
     # As inputs, weights are neither folded away nor merged with equal ones.
-    variables = [_as_input(value) if isinstance(value, Constant) else value for value in found]
-    weights = {twin: value for twin, value in zip(variables, found, strict=True) if isinstance(value, Constant)}
+    variables = [_as_input(value) if isinstance(value, Weight) else value for value in found]
+    weights = {twin: value for twin, value in zip(variables, found, strict=True) if isinstance(value, Weight)}
     _set_inputs(graph, [*given, *weights])
     _run(graph, _BEFORE)
     _rewrite_path(graph, variables, _open_cell)
@@ -95,9 +95,10 @@ def _find(graph: Graph, name: str) -> Value:
     graphs = [graph, *(body for node in graph.walk() for body in node.bodies)]
     for node in graph.walk():
         if node.op == "Constant" and node.output.name == name and "value" in node.attrs:
-            node.graph.spare.append(weight := Constant(node.attrs["value"].t, name))
-            node.replace_with(weight)
-    weights = [value for scope in graphs for value in scope.spare if isinstance(value, Constant)]
+            node.replace_with(weight_of(node.attrs["value"].t, name))
+    values = [value for node in graph.walk() for value in node.inputs]
+    values += [value for scope in graphs for value in (*scope.outputs, *scope.spare)]
+    weights = [value for value in dict.fromkeys(values) if isinstance(value, Weight)]
     outermost = [value for value in [*graph.inputs, *graph.spare] if value.name == name and value.dtype is not None]
     matches = outermost or [value for value in weights if value.name == name]
     if not matches:
@@ -111,13 +112,13 @@ def _find(graph: Graph, name: str) -> Value:
     return matches[0]
 
 
-def _as_input(weight: Constant) -> Value:
+def _as_input(weight: Weight) -> Value:
     twin = Value(weight.name, onnx.helper.make_value_info(weight.name, type_of(weight)))
     weight.replace_with(twin)
     return twin
 
 
-def _tensor(weight: Constant) -> onnx.TensorProto:
+def _tensor(weight: Weight) -> onnx.TensorProto:
     assert isinstance(weight.source, onnx.TensorProto)
     tensor = onnx.TensorProto()
     tensor.CopyFrom(weight.source)
