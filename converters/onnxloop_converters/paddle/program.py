@@ -58,8 +58,8 @@ class Op:
     @property
     def name(self) -> str:
         """Ops have no names, so they go by what they write."""
-        results = (names for slot, names in self.outputs.items() if slot not in _SIDE_RESULTS)
-        return next((name for names in results for name in names if name != EMPTY), self.type)
+        results = [name for names in self.outputs.values() for name in names if name != EMPTY]
+        return next((name for name in results if name in self.wanted), results[0] if results else self.type)
 
     @property
     def reads(self) -> set[str]:
@@ -68,9 +68,6 @@ class Op:
     @property
     def writes(self) -> set[str]:
         return {name for names in self.outputs.values() for name in names} - {EMPTY}
-
-
-_SIDE_RESULTS = ("XShape", "MeanOut", "VarianceOut", "SavedMean", "SavedVariance", "Mean", "Mask", "DropoutState")
 
 
 @dataclass(eq=False)

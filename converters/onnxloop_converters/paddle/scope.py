@@ -78,10 +78,11 @@ class Scope:
 
     def _name(self, op: Op, nodes: list[Node]) -> None:
         """Reports show these names, which is how they tell which backward op needs which forward variable."""
+        label = op.forward.name + GRAD if op.forward and op.blocks else op.name
         for node in nodes:
-            node.name = node.name or f"{op.type}:{op.name}"
+            node.name = node.name or f"{op.type}:{label}" + (f"/{node.op}" if op.blocks else "")
             for value in filter(None, node.outputs):
-                value.name = f"{op.name}/{value.name.rpartition('/')[2]}"
+                value.name = f"{label}/{value.name.rpartition('/')[2]}"
         for name in sorted(op.writes):
             if isinstance(result := self.values.get(name), Value) and result.producer in nodes:
                 result.name = name
