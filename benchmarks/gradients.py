@@ -35,7 +35,7 @@ def jax_runs(name: str, feed: Feed, weights: Feed, seeds: Feed) -> dict[str, Run
         return [*outputs, *of_inputs, *(of_weights[key] for key in order)]
 
     order, arguments = list(weights), jax.device_put((list(feed.values()), weights, tuple(seeds.values())))
-    compiled = {unroll: jax.jit(partial(both, unroll)) for unroll in (1, 4)}
+    compiled = {unroll: jax.jit(partial(both, unroll)).lower(*arguments).compile() for unroll in (1, 4)}
     return {f"JAX {n}": lambda run=run: jax.block_until_ready(run(*arguments)) for n, run in compiled.items()}
 
 
