@@ -10,6 +10,7 @@ from onnxloop.protos import subgraphs
 
 MOST_DEPTH = 24  # of bodies and function calls within each other
 MOST_NODES = 1_000_000  # at every depth, with each function counted once for each call
+_READABLE_DEPTH = 30
 TOO_DEEP = f"the model nests bodies and functions more than {MOST_DEPTH} deep, which is the limit"
 
 # Every supported ONNX Runtime takes these, so only a newer model pays for asking it.
@@ -36,6 +37,16 @@ def require_within_limits(model: ModelProto) -> None:
 
     count(model.graph.node, 0)
     _require_known_versions(model)
+
+
+def require_readable(result: ModelProto) -> None:
+    """Rewrites put some loops inside an If, so a result can be deeper than its original."""
+
+    def depth(nodes: Iterable[NodeProto]) -> int:
+        return max((1 + depth(graph.node) for node in nodes for graph in subgraphs(node)), default=0)
+
+    if max(depth(holder.node) for holder in (result.graph, *result.functions)) > _READABLE_DEPTH:
+        raise OnnxloopError(f"the result would nest more than {_READABLE_DEPTH} deep, which is all that protobuf reads")
 
 
 def _require_known_versions(model: ModelProto) -> None:

@@ -9,6 +9,7 @@ from onnx import ModelProto
 
 from onnxloop.errors import OnnxloopError, one_line
 from onnxloop.journal import Journal, Settings
+from onnxloop.limits import require_readable
 from onnxloop.protos import fits_one_file
 from onnxloop.record import Check, LeftOut
 from onnxloop.runtime.check import Checker
@@ -53,7 +54,7 @@ class Rewriter:
         journal = Journal()
         self._progress("Rewriting")
         try:
-            build = self._builder(self._original, settings, journal)
+            build = self._build(settings, journal)
         except OnnxloopError:
             raise
         except Exception:
@@ -93,10 +94,15 @@ class Rewriter:
                 good = middle
         return LeftOut(suspects[bad - 1], failure.check.reason) if bad else None
 
+    def _build(self, settings: Settings, journal: Journal) -> Build:
+        build = self._builder(self._original, settings, journal)
+        require_readable(build.model)
+        return build
+
     def _attempt(self, settings: Settings, checker: Checker) -> Attempt:
         journal = Journal()
         try:
-            build = self._builder(self._original, settings, journal)
+            build = self._build(settings, journal)
         except OnnxloopError:
             raise
         except Exception as error:

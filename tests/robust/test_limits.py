@@ -54,6 +54,12 @@ def test_deeper_nesting_is_refused(depth, tmp_path):
         onnxloop.optimize(tmp_path / "deep.onnx")
 
 
+def test_a_result_that_protobuf_could_not_read_is_refused():
+    limits.require_readable(onnx.load_from_string(nest(30).SerializeToString()))
+    with pytest.raises(OnnxloopError, match="more than 30 deep"):
+        limits.require_readable(nest(31))
+
+
 def test_functions_count_once_for_each_call():
     assert onnxloop.convert(calls(5, 10)).model
     with pytest.raises(OnnxloopError, match="more than 1,000,000 nodes"):

@@ -95,13 +95,14 @@ def build_library(sources: Mapping[Variant, str], target: Target) -> bytes:
 
         for name, text in files.items():
             (folder / name).write_bytes(text.encode())
-        with ThreadPoolExecutor() as pool:
-            compiled = pool.map(compile_unit, units, units.values())
-            glue = cached((setting, native, glue_flags), ".o", lambda: compile_unit("glue", glue_flags))
-            list(compiled)
-        (folder / "glue.o").write_bytes(glue)
         library, objects = f"kernels{target.suffix}", [f"{name}.o" for name in ("glue", *units)]
-        compiler.run(["-shared", "-O2", *target.link_flags, *objects, *libraries, "-o", library], folder)
+        link = ["-shared", "-O2", *target.link_flags, *objects, *libraries, "-o", library]
+        # Only the pool starts compilers: an interrupt in this thread would kill a driver and orphan its children.
+        with ThreadPoolExecutor() as pool:
+            glue = pool.submit(cached, (setting, native, glue_flags), ".o", lambda: compile_unit("glue", glue_flags))
+            list(pool.map(compile_unit, units, units.values()))
+            (folder / "glue.o").write_bytes(glue.result())
+            pool.submit(compiler.run, link, folder).result()
         return (folder / library).read_bytes()
 
     def build_in_scratch() -> bytes:
