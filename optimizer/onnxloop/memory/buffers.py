@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from onnxloop.graph.ir import Graph, Node, Value, Weight
 from onnxloop.graph.symbolic import LARGEST_SIZE
-from onnxloop.memory.arena import Arena
+from onnxloop.memory.arena import Arena, Chunk
 from onnxloop.memory.liveness import bytes_of, lifetimes
 
 _VIEWS = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
@@ -52,7 +52,7 @@ def plan_buffers(graph: Graph, order: Sequence[Node]) -> BufferPlan:
 
 def pattern_bytes(order: Sequence[Node], plan: BufferPlan, sizes: Mapping[Value, int]) -> int:
     """From its second run on, a body puts the values in `sizes` into one block, where they lay the first time."""
-    block, places = Arena(first_region=LARGEST_SIZE, most_unused=1), {}
+    block, places = Arena(first_region=LARGEST_SIZE, most_unused=1), dict[Value, Chunk]()
     for position, node in enumerate(order):
         places |= {value: block.take(sizes[value]) for value in node.outputs if value in sizes}
         for value in plan.released[position]:

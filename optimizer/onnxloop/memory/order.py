@@ -33,7 +33,7 @@ def frugal_order(graph: Graph, bytes_of: Callable[[Value], int]) -> list[Node]:
 def _producers(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
     present = set(nodes)
     return {
-        node: list(dict.fromkeys(value.producer for value in node.reads() if value.producer in present))  # type: ignore[misc]
+        node: list(dict.fromkeys(value.producer for value in node.reads() if value.producer in present))
         for node in nodes
     }
 

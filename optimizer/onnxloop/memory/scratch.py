@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from onnxloop.graph.ir import Value
-from onnxloop.graph.symbolic import Atom, Call, Dim, Symbol, product, terms_of
+from onnxloop.graph.symbolic import Atom, Call, Dim, Symbol, product, symbols, terms_of
 from onnxloop.memory.liveness import Key, Span
 
 Place = tuple[int, int | None]  # an input and its axis; None stands for its only element
@@ -28,7 +28,9 @@ def write_size(size: Dim, places: Mapping[Symbol, Place]) -> str:
 
     def atom(part: Atom) -> Any:
         if isinstance(part, Call):
-            return {part.function: [terms(argument) for argument in part.arguments]}
+            bounds = [x for x in part.arguments if part.function == "min" and symbols(x) <= places.keys()]
+            arguments = bounds * 2 if len(bounds) == 1 else part.arguments  # room for rows is at most a loop's limit
+            return {part.function: list(map(terms, arguments))}
         return {"input": places[part]} if isinstance(part, Symbol) and part in places else {}
 
     def terms(dim: Dim) -> Any:

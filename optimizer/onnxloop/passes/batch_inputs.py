@@ -29,7 +29,8 @@ def batch_inputs(loop: Loop, build: Builder, context: Context) -> None:
         inner = [value for value in node.reads() if value.graph is loop.body]
         if not inner or not all(value in rows or _counts_steps(loop, value) for value in inner):
             continue
-        if all(value.content is not None and value.dtype.kind != "f" and value.dims for value in node.outputs):
+        narrowed = node.op == "Cast" and node.output.item is not None and node.output.item != node.inputs[0].item
+        if not narrowed and all(value.dims and value.dtype.kind != "f" for value in node.outputs):
             continue  # positions stay in the body, where what they are is known
         if not blocks.isdisjoint(node.output.shape or ()):
             context.declined(node, "it works on a whole block of inner steps already")

@@ -22,7 +22,7 @@ def trim_stacks(loop: Loop, build: Builder, context: Context) -> None:
     for stack in loop.stacks:
         reader, order = only_reader(stack.stacked), list(range(len(stack.stacked.shape or ())))
         if reader and order and reader.op == "Transpose":
-            reader, order = only_reader(reader.output), list(permutation(reader))
+            order, reader = list(permutation(reader)), only_reader(reader.output)
         if not reader or not order or reader.op not in ("Gather", "Slice") or reader.output.shape is None:
             continue
         if reader.inputs[0] is not stack.stacked and reader.inputs[0].producer not in stack.stacked.users:
