@@ -174,6 +174,17 @@ def old_format_only(x):
     yield raw("squared_l2_norm", {"X": x})
 
 
+@case(floats("B", 4), floats(3, 4), floats(1, low=1), versions=(2,))
+def quantization(x, w, limit):
+    results = ("Out", "OutScale")
+    for round_type in (0, 1):
+        inputs, kind = {"X": x, "InScale": limit}, "fake_quantize_dequantize_moving_average_abs_max"
+        yield raw(kind, inputs, results, is_test=True, bit_length=4, round_type=round_type)
+    yield raw("fake_quantize_dequantize_abs_max", {"X": w}, results)
+    yield from (raw("fake_channel_wise_quantize_dequantize_abs_max", {"X": w}, results, quant_axis=k) for k in (0, 1))
+    yield raw("moving_average_abs_max_scale", {"X": x}, results, is_test=True)
+
+
 @case(floats("B", 4), ints("T", high=2), versions=(3,))
 def new_format_only(x, rows):
     yield from (p.incubate.nn.functional.swiglu(x, x * 2), p.incubate.nn.functional.swiglu(x), p.round(x, 1))

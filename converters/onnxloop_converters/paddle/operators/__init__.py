@@ -8,6 +8,7 @@ from onnxloop_converters.paddle.operators import (  # noqa: F401
     indexing,
     layers,
     layout,
+    quantization,
     reductions,
     sequences,
 )

@@ -52,7 +52,7 @@ def _trunc(x: Term) -> Term:
     return x("Ceil").where(x < 0, x("Floor")) if x.value.dtype.kind == "f" else x
 
 
-def _round_away(x: Term) -> Term:
+def round_away(x: Term) -> Term:
     whole = _trunc(x)
     return whole.where((x - whole)("Abs") < 0.5, whole + x("Sign"))
 
@@ -81,7 +81,7 @@ _unary("log10", lambda x: x("Log") / math.log(10))
 _unary("rsqrt", lambda x: x("Sqrt")("Reciprocal"))
 _unary("square", lambda x: x * x)
 _unary("trunc", _trunc)
-_unary("round/", _round_away)
+_unary("round/", round_away)
 _unary("/round", _round_even)
 _unary("logit", _logit)
 _unary("increment", lambda x, *, step=1: x + step, step="value")
