@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnxloop.graph.ir import ABSENT, Constant, Value, constant
-from onnxloop.graph.symbolic import floordiv
+from onnxloop.graph.symbolic import at_most, floordiv
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.table import UnknownError
 from onnxloop_converters.blocks import tensors
@@ -46,18 +46,29 @@ def _rnn(
     attrs: dict[str, object] = {"hidden_size": hidden_size, "direction": "bidirectional" if is_bidirec else "forward"}
     attrs |= {"activations": [activation] * ways} if activation else {"linear_before_reset": 1} if kind == "GRU" else {}
     counts = build.cast(lengths, np.int32) if lengths else ABSENT
-    finals = []
-    for first in range(0, ways * num_layers, ways):
-        matrices, biases = (weights[start + 2 * first :][: 2 * ways] for start in (0, len(weights) // 2))
-        parameters = [_packed(build, parts, gates, ways) for parts in (matrices[::2], matrices[1::2], biases)]
-        states = [state if num_layers == 1 else build.slice(state, 0, first, first + ways) for state in initials]
-        y, *last = build.node(kind, [x, *parameters, counts, *states], 1 + len(states), **attrs)
-        x = build.reshape(build.transpose(y, [0, 2, 1, 3]) if is_bidirec else y, (*shape_of(x)[:2], ways * hidden_size))
-        if lengths:  # ONNX Runtime gives zeros for an empty sequence
-            ran = build.unsqueeze(build.op("Greater", counts, tensors.like(counts, 0)), [1])
-            last = [build.op("Where", ran, *pair) for pair in zip(last, states, strict=True)]
-        finals.append(last)
-    return x, None, [build.concat(layers, 0) for layers in zip(*finals, strict=True)]
+    shape = (*shape_of(x)[:2], ways * hidden_size)
+
+    def run(inside: Builder) -> list[Value]:
+        y, finals = x, []
+        for first in range(0, ways * num_layers, ways):
+            matrices, biases = (weights[start + 2 * first :][: 2 * ways] for start in (0, len(weights) // 2))
+            parameters = [_packed(inside, parts, gates, ways) for parts in (matrices[::2], matrices[1::2], biases)]
+            states = [state if num_layers == 1 else inside.slice(state, 0, first, first + ways) for state in initials]
+            y, *last = inside.node(kind, [y, *parameters, counts, *states], 1 + len(states), **attrs)
+            y = inside.reshape(inside.transpose(y, [0, 2, 1, 3]) if is_bidirec else y, shape)
+            if lengths:  # ONNX Runtime gives zeros for an empty sequence
+                ran = inside.unsqueeze(inside.op("Greater", counts, tensors.like(counts, 0)), [1])
+                last = [inside.op("Where", ran, *pair) for pair in zip(last, states, strict=True)]
+            finals.append(last)
+        joined = (inside.concat(layers, 0) for layers in zip(*finals, strict=True))
+        return [y, *(tensors.with_shape(inside, z, state.shape) for z, state in zip(joined, initials, strict=True))]
+
+    if at_most(1, rows := shape[0] * shape[1]):
+        y, *finals = run(build)
+    else:  # on an empty input, ONNX Runtime's operators abort the process
+        some = build.op("Greater", build.size(rows), constant(0))
+        y, *finals = build.choose(some, run, lambda inside: [inside.full(shape, 0, x.dtype), *initials])
+    return y, None, finals
 
 
 def _packed(build: Builder, parts: Sequence[Value], gates: list[int], ways: int) -> Value:
