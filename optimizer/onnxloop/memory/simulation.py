@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from onnxloop.graph.ir import SEQUENCE, TENSOR, Graph, Node, Value
-from onnxloop.graph.loop import UNLIMITED, Loop, enclosing_loop
+from onnxloop.graph.loop import UNLIMITED, Loop
 from onnxloop.graph.symbolic import TYPICAL_SIZE, Dim, ceildiv, floordiv, maximum, product
 from onnxloop.memory.arena import GRAIN, Arena, Chunk
 from onnxloop.memory.buffers import BufferPlan, pattern_bytes, plan_buffers
@@ -38,6 +38,12 @@ class Allocation:
 class Moment(NamedTuple):
     node: Node
     bytes: int
+
+
+def _replays(loop: Loop, outermost: int) -> int:
+    """How many steps stand for all. Deep in a nest one must do, or the time would double with each level."""
+    depth = sum(isinstance(scope.parent, Loop) for scope in loop.graph.scopes())
+    return outermost if not depth else 2 if depth < 4 else 1
 
 
 class Simulation:
@@ -167,7 +173,7 @@ class Simulation:
         if loop.slices:
             temporary = [self._take_for(value) for carry in loop.carries for value in (carry.current, carry.next)]
             results = {}
-            for step in range(min(self.sizes.number(loop.trips), 2 if enclosing_loop(loop.graph) else 3)):
+            for step in range(min(self.sizes.number(loop.trips), _replays(loop, 3))):
                 self._run(loop.body, in_place=True)
                 if not step:  # the first step tells the shape of the results
                     results = {value: self._take_for(value) for value in fresh}
@@ -183,7 +189,7 @@ class Simulation:
     def _steps(self, loop: Loop) -> list[Allocation]:
         """A few steps stand for all, with the rows of the others in between. Returns what they leave behind."""
         steps = self.sizes.number(loop.trips)
-        samples = min(steps, 2 if enclosing_loop(loop.graph) else _SAMPLES)
+        samples = min(steps, _replays(loop, _SAMPLES))
         rows = [self._take(f"rows of {x.name}", _ROW_RECORD * loop.trips, on_heap=True) for _, x in loop.stacks]
         states: list[Allocation | None] = []
         for sample in range(samples):
