@@ -10,7 +10,6 @@ from dataclasses import replace
 import onnx
 import pytest
 from hypothesis import HealthCheck, given, settings
-from hypothesis.strategies import sampled_from
 
 import onnxloop
 from onnxloop.runtime.compare import describe_difference, distance
@@ -80,9 +79,10 @@ def test_optimize_with_unroll(runner, tmp_path_factory, program):
     assert_same_results(runner, tmp_path_factory.mktemp("unroll"), program, onnxloop.optimize, unroll=True)
 
 
-@examples(EXAMPLES // 2)
-@given(program=programs(), budget=sampled_from([1, 300]))
-def test_optimize_in_blocks(runner, tmp_path_factory, program, budget):
+@pytest.mark.parametrize("budget", [1, 300])
+@examples(EXAMPLES // 4)
+@given(program=programs())
+def test_optimize_in_blocks(runner, tmp_path_factory, budget, program):
     assert_same_results(runner, tmp_path_factory.mktemp("blocks"), program, onnxloop.optimize, memory_budget=budget)
 
 
