@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 import onnxloop
+from onnxloop.ops.recurrent import GATES
 from onnxloop.provider.placement import SHAPE_CHAIN, place
-from onnxloop.provider.table import CUDNN_ACTIVATIONS
 
 
 def strays(model):
@@ -16,7 +16,7 @@ def strays(model):
         f"{node.operator} {node.name!r}: {node.reason}"
         for placement in place(model)
         for node in placement.nodes
-        if node.reason not in ("", SHAPE_CHAIN) and (placement.loop or node.operator in CUDNN_ACTIVATIONS)
+        if node.reason not in ("", SHAPE_CHAIN) and (placement.loop or node.operator in GATES)
     ]
 
 

@@ -176,7 +176,7 @@ def test_half_precision_adds_up_repeated_rows():
 
 
 def test_every_elementwise_operator_on_floats_has_a_slope():
-    integral = {"And", "Or", "Xor", "Not", "BitShift", "Equal", "IsInf", "IsNaN"}
+    integral = {"And", "Or", "Xor", "Not", "Equal", "IsInf", "IsNaN"}
     for name, operator in OPERATORS.items():
         if isinstance(operator, Elementwise) and not name.startswith(("Bitwise", "Less", "Greater")):
             assert name in {*SLOPES, *FLAT, *integral}

@@ -17,6 +17,7 @@ from onnxloop.journal import Journal, Settings
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.infer import declare_inputs, infer_graph
 from onnxloop.ops.layout import windows
+from onnxloop.ops.recurrent import is_cell
 from onnxloop.ops.table import UnknownError, succeeds
 from onnxloop.passes.cuda_cells import replace_by_loops
 from onnxloop.passes.pipeline import PASSES, Stage, all_passes, run_passes
@@ -146,7 +147,7 @@ def _rewrite_path(graph: Graph, variables: Sequence[Value], rule: Callable[[Node
 
 
 def _open_cell(node: Node, build: Builder) -> None:
-    if node.op in ("GRU", "LSTM", "RNN") and not node.domain:
+    if is_cell(node):
         try:
             replace_by_loops(node, build)
         except UnknownError as reason:

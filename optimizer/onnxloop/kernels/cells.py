@@ -11,44 +11,24 @@ from onnxloop.graph.ir import Node
 from onnxloop.graph.scalar import FLOAT32, INT64, TRUE, Expr, cast, constant, index, reduce, select
 from onnxloop.graph.symbolic import Dim, Shape, Symbol
 from onnxloop.kernels.ir import Buffer, Steps
+from onnxloop.ops.recurrent import GATES, activations_of
 from onnxloop.ops.table import OPERATORS, Reader, UnknownError, require_equal
 
 if TYPE_CHECKING:
     from onnxloop.kernels.lower import Lowering
 
-_GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
-_USUAL = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"], "RNN": ["Tanh"]}
-_PARAMETERS = {
-    **dict.fromkeys(["Relu", "Sigmoid", "Softsign", "Tanh"], ()),
-    **dict.fromkeys(["Elu", "LeakyRelu"], ("alpha",)),
-    "HardSigmoid": ("alpha", "beta"),
-}
 _LARGEST = float(np.finfo(FLOAT32).max)
 Activation = Callable[[Expr], Expr]
 
 
-def is_cell(node: Node) -> bool:
-    return not node.domain and node.op in _GATES
-
-
 def activations(node: Node) -> list[Activation]:
     """Raises UnknownError if kernels do not have this variant of the operator."""
-    if any(node.attrs.get(name) for name in ("clip", "input_forget", "layout")) or node.inputs[0].dtype != FLOAT32:
-        raise UnknownError("kernels have recurrent operators in float32, without clip, input_forget and layout")
-    if node.inputs[0].rank != 3 or node.inputs[2].rank != 3 or not isinstance(node.inputs[2].shape[2], int):
+    forward, *backward = activations_of(node)
+    if node.inputs[2].rank != 3 or not isinstance(node.inputs[2].shape[2], int):
         raise UnknownError("the hidden size is unknown")
-    if node.op == "RNN" and node.input(4):
-        raise UnknownError("kernels have no RNN with lengths")
-    count, both = len(_USUAL[node.op]), node.attrs.get("direction") == "bidirectional"
-    numbers = {name: list(node.attrs.get(f"activation_{name}", [])) for name in ("alpha", "beta")}
-    chosen = []
-    for name in node.attrs.get("activations", _USUAL[node.op] * 2)[: count * (1 + both)]:
-        if name not in _PARAMETERS or (node.op == "RNN" and _PARAMETERS[name]):
-            raise UnknownError(f"kernels have no {node.op} with {name}")
-        chosen.append((name, {key: numbers[key].pop(0) for key in _PARAMETERS[name] if numbers[key]}))
-    if chosen != chosen[:count] * (1 + both):
+    if backward not in ([], [forward]):
         raise UnknownError("the directions have different activations")
-    return [_activation(node, name, attrs) for name, attrs in chosen[:count]]
+    return [_activation(node, name, attrs) for name, attrs in forward]
 
 
 def _activation(cell: Node, name: str, attrs: dict[str, float]) -> Activation:
@@ -71,7 +51,7 @@ class _Cell:
         self.node, self.lowering, self.activations = node, lowering, activations(node)
         self.steps, self.rows, self.features = node.inputs[0].shape
         self.direction, self.units = node.attrs.get("direction", "forward"), node.inputs[2].shape[2]
-        self.directions, self.width = 1 + (self.direction == "bidirectional"), _GATES[node.op] * self.units
+        self.directions, self.width = 1 + (self.direction == "bidirectional"), GATES[node.op] * self.units
         self.shape = self.directions, self.rows, self.units
         self.step = Symbol("step", limit=self.steps)
         self.late_reset = node.op == "GRU" and node.attrs.get("linear_before_reset", 0)

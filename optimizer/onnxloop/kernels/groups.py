@@ -10,6 +10,7 @@ from onnxloop.graph.symbolic import as_atom, at_most, symbols
 from onnxloop.journal import Entry
 from onnxloop.kernels import cells
 from onnxloop.ops.elements import rehearse
+from onnxloop.ops.recurrent import is_cell
 from onnxloop.ops.table import OPERATORS, UnknownError, operator_of
 from onnxloop.passes.rewriting import Context
 
@@ -50,7 +51,7 @@ def obstacle(node: Node) -> Obstacle | None:
 
 
 def _require_formula(node: Node) -> None:
-    if not (node.bodies or cells.is_cell(node) or (node.op in OPERATORS and not node.domain)):
+    if not (node.bodies or is_cell(node) or (node.op in OPERATORS and not node.domain)):
         raise UnknownError(f"kernels have no {node.op}")
     for value in filter(None, [*node.inputs, *node.outputs, *(v for body in node.bodies for v in body.outputs)]):
         if value.type != TENSOR or value.shape is None or not is_plain(value.dtype):
@@ -60,7 +61,7 @@ def _require_formula(node: Node) -> None:
             raise UnknownError(f"the shape of '{changing[0].name}' may change from step to step")
     elif node.bodies and (node.op != "If" or node.domain):
         raise UnknownError(f"kernels have no {node.op} of this form")
-    elif cells.is_cell(node):
+    elif is_cell(node):
         cells.activations(node)
     elif not node.bodies:
         rehearse(node)
@@ -77,7 +78,7 @@ def _require_fixed_sizes(node: Node, root: Node) -> None:
 
 
 def is_recurrent(node: Node) -> bool:
-    return isinstance(node, Loop) or cells.is_cell(node)
+    return isinstance(node, Loop) or is_cell(node)
 
 
 def _has_loop(group: list[Node]) -> bool:

@@ -30,6 +30,7 @@ from onnxloop.kernels.ir import (
     span,
 )
 from onnxloop.ops.layout import Reshaping, reshaped_position
+from onnxloop.ops.recurrent import is_cell
 from onnxloop.ops.table import Reader, UnknownError, operator_of, replaced
 
 
@@ -147,7 +148,7 @@ class Lowering:
             readers = self._branch(node)
         else:
             self.hint = node.op.lower()
-            readers = cells.formula(node, self) if cells.is_cell(node) else self._operator(node)
+            readers = cells.formula(node, self) if is_cell(node) else self._operator(node)
         for value, read in zip(node.outputs, readers, strict=False):
             if value:
                 self._define(value, read)

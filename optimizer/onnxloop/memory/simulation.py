@@ -16,8 +16,8 @@ from onnxloop.memory.buffers import BufferPlan, pattern_bytes, plan_buffers
 from onnxloop.memory.liveness import bytes_of
 from onnxloop.memory.order import default_order
 from onnxloop.memory.sizes import Sizes
+from onnxloop.ops.recurrent import GATES, is_cell
 
-_GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
 _ROW_RECORD = 400  # bytes on the heap for each tensor that a Loop or a sequence keeps
 _SAMPLES = 8  # steps of a Loop that are replayed
 _LUMPS = 16  # in which the rows of the steps between two of those are allocated
@@ -244,10 +244,10 @@ class Simulation:
 def _workspace(node: Node) -> Dim:
     """A recurrent operator multiplies its whole input first, and copies what it takes backwards."""
     x, width = node.input(0), node.attrs.get("hidden_size")
-    if node.op not in _GATES or node.domain or x.shape is None or x.dtype is None or not width:
+    if not is_cell(node) or x.shape is None or x.dtype is None or not width:
         return 0
     direction = node.attrs.get("direction", "forward")
-    columns: Dim = _GATES[node.op] * width * (2 if direction == "bidirectional" else 1)
+    columns: Dim = GATES[node.op] * width * (2 if direction == "bidirectional" else 1)
     if direction != "forward" and node.op != "RNN":
         columns += x.shape[-1] + width
     return product(x.shape[:-1]) * columns * x.dtype.itemsize

@@ -15,7 +15,7 @@ from onnxloop.graph.ir import Node, Value
 from onnxloop.graph.scalar import BOOL, FLOAT64, Expr, apply, cast, select
 from onnxloop.graph.symbolic import Shape, broadcast
 from onnxloop.ops.slopes import FLAT, GELU_CUBIC, SELU_ALPHA, SELU_GAMMA, SLOPES
-from onnxloop.ops.table import OPERATORS, Operator, PartialShape, Reader, Tensors, UnknownError, read_as
+from onnxloop.ops.table import OPERATORS, Operator, PartialShape, Reader, Tensors, read_as
 from onnxloop.ops.terms import Part, Term
 
 if TYPE_CHECKING:
@@ -135,10 +135,6 @@ def _cast(node: Node, x: Expr) -> Expr:
     return cast(x, node.output.dtype)
 
 
-def _unsupported(node: Node, *_: Expr) -> Expr:
-    raise UnknownError(f"kernels have no {node.op}")
-
-
 _PRIMITIVES = (
     "Abs Acos Acosh Add And Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor Log Mul Neg Not Or Round Sigmoid Sin "
     "Sinh Sqrt Sub Tan Tanh Xor"
@@ -146,7 +142,6 @@ _PRIMITIVES = (
 _FORMULAS: dict[str, Callable[..., Expr]] = {
     **{name: partial(_primitive, name.lower()) for name in _PRIMITIVES.split()},
     **{f"Bitwise{name}": partial(_primitive, name.lower()) for name in ("And", "Or", "Xor", "Not")},
-    "BitShift": _unsupported,
     "Celu": lambda n, x: select(x < 0, _elu(x / n.attrs.get("alpha", 1.0), n.attrs.get("alpha", 1.0)), x),
     "Clip": _clip,
     "Elu": lambda n, x: _elu(x, n.attrs.get("alpha", 1.0)),

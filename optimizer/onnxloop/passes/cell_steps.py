@@ -7,6 +7,7 @@ from onnxloop.graph.ir import Node, Value
 from onnxloop.graph.loop import Carry, Loop
 from onnxloop.graph.order import ancestors
 from onnxloop.ops.builder import Builder
+from onnxloop.ops.recurrent import is_cell
 from onnxloop.ops.table import UnknownError, is_pure
 from onnxloop.passes.cells import unless_empty
 from onnxloop.passes.known_carries import solve
@@ -18,7 +19,7 @@ _FIRST_STATE = 5  # among the operator's inputs
 
 def lift_cell_steps(loop: Loop, build: Builder, context: Context) -> None:
     for node in loop.body.live_nodes():
-        if node.domain or node.op not in ("LSTM", "GRU", "RNN"):
+        if not is_cell(node):
             continue
         try:
             source, states = _source(loop, node), _states(loop, node)

@@ -11,26 +11,19 @@ from onnxloop.graph.loop import Loop
 from onnxloop.graph.scalar import FLOAT32, INT64
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.infer import infer
+from onnxloop.ops.recurrent import FIRST_STATE, GATES, LENGTHS, PEEPHOLES, Activation, activations_of, is_cell
 from onnxloop.ops.table import UnknownError
 from onnxloop.passes.rewriting import Context, after
-from onnxloop.provider.table import CUDNN_ACTIVATIONS, cudnn_refusal
-
-_LENGTHS, _FIRST_STATE, _PEEPHOLES = 4, 5, 7  # positions of inputs
-_PARAMETERS = {
-    **dict.fromkeys(["Relu", "Sigmoid", "Softsign", "Tanh"], ()),
-    **dict.fromkeys(["Elu", "LeakyRelu"], ("alpha",)),
-    "HardSigmoid": ("alpha", "beta"),
-}
-Activation = tuple[str, dict[str, float]]  # an operator and its attributes
+from onnxloop.provider.table import cudnn_refusal
 
 
 def expand_cell(node: Node, build: Builder, context: Context) -> None:
-    if not context.settings.for_cuda_provider or node.domain or node.op not in CUDNN_ACTIVATIONS:
+    if not context.settings.for_cuda_provider or not is_cell(node):
         return
-    if len(node.inputs) > _PEEPHOLES and not node.inputs[_PEEPHOLES]:  # the provider only counts the inputs
-        node.set_inputs(node.inputs[:_PEEPHOLES])
+    if len(node.inputs) > PEEPHOLES and not node.inputs[PEEPHOLES]:  # the provider only counts the inputs
+        node.set_inputs(node.inputs[:PEEPHOLES])
         context.done(node, "dropped an empty input that hid an LSTM from cuDNN")
-    if not (refusal := cudnn_refusal(node.op, node.attrs, len(node.inputs) > _PEEPHOLES)):
+    if not (refusal := cudnn_refusal(node.op, node.attrs, len(node.inputs) > PEEPHOLES)):
         return
     try:
         replace_by_loops(node, build)
@@ -42,7 +35,7 @@ def expand_cell(node: Node, build: Builder, context: Context) -> None:
 
 def replace_by_loops(node: Node, build: Builder) -> None:
     """One loop for each direction of an LSTM, GRU or RNN. Raises UnknownError, before any change, where none fits."""
-    sides = [_Direction(node, side, build).results(chosen) for side, chosen in enumerate(_activations(node))]
+    sides = [_Direction(node, side, build).results(chosen) for side, chosen in enumerate(activations_of(node))]
     axes = [1, 0, 0]  # of the direction, in Y, Y_h and Y_c
     for value, axis, parts in zip(node.outputs, axes, zip(*sides, strict=True), strict=False):
         if value:
@@ -50,30 +43,12 @@ def replace_by_loops(node: Node, build: Builder) -> None:
     node.remove()
 
 
-def _activations(node: Node) -> list[list[Activation]]:
-    """Those of each direction. Raises UnknownError for a variant that ONNX Runtime runs in a way of its own."""
-    x = node.inputs[0]
-    if x.dtype != FLOAT32 or x.shape is None or x.rank != 3 or "hidden_size" not in node.attrs:
-        raise UnknownError("its input is not a float32 tensor of known rank")
-    if "clip" in node.attrs or node.attrs.get("input_forget") or node.attrs.get("layout"):
-        raise UnknownError("a loop has no clip, input_forget or layout")
-    usual, sides = CUDNN_ACTIVATIONS[node.op], 1 + (node.attrs.get("direction") == "bidirectional")
-    names = node.attrs.get("activations") or [name.title() for name in usual] * sides
-    if len(names) < len(usual) * sides or any(name not in _PARAMETERS for name in names):
-        raise UnknownError(f"a loop has no {', '.join(names)}")
-    if node.op == "RNN" and (node.input(_LENGTHS) or any(_PARAMETERS[name] for name in names)):
-        raise UnknownError("a loop has no RNN with lengths or with parameters in its activation")
-    numbers = {key: list(node.attrs.get(f"activation_{key}", ())) for key in ("alpha", "beta")}
-    chosen = [(name, {key: numbers[key].pop(0) for key in _PARAMETERS[name] if numbers[key]}) for name in names]
-    return [chosen[side * len(usual) : (side + 1) * len(usual)] for side in range(sides)]
-
-
 class _Direction:
     def __init__(self, node: Node, side: int, build: Builder) -> None:
         self.node, self.side, self.build = node, side, build
         self.steps, self.batch, _ = node.inputs[0].shape
         self.width = node.attrs["hidden_size"]
-        self.gates = {"LSTM": 4, "GRU": 3, "RNN": 1}[node.op]
+        self.gates = GATES[node.op]
         self.reverse = side == 1 or node.attrs.get("direction") == "reverse"
         self.loop = Loop(build.size(self.steps), Graph(build.opset), f"{node.name or node.output.name}_{side}")
         self.loop.graph = build.graph
@@ -86,12 +61,12 @@ class _Direction:
         bias, self.recurrent_bias = build.split(self._own(3, 2 * self.gates), [self.gates * self.width] * 2, 0)
         row = loop.add_slice(self._in_order(build.op("Add", products, bias)))
         lengths = build.size(self.steps)
-        if masked := node.input(_LENGTHS):
+        if masked := node.input(LENGTHS):
             lengths = build.padded(build.cast(masked, INT64), 2)
             live = loop.add_slice(
                 self._in_order(build.op("Less", build.padded(build.range(0, 1, self.steps), 3), lengths))
             )
-        for position in range(_FIRST_STATE, _FIRST_STATE + 1 + (node.op == "LSTM")):
+        for position in range(FIRST_STATE, FIRST_STATE + 1 + (node.op == "LSTM")):
             loop.add_carry(build.expand(self._own(position), (self.batch, self.width)))
         infer(loop)
         states = [carry.current for carry in loop.carries]
@@ -140,7 +115,7 @@ class _Direction:
     def _lstm(self, row: Value, h: Value, c: Value, *functions: Callable[[Value], Value]) -> list[Value]:
         op, (f, g, squash) = self.inside.op, functions
         blocks = self._blocks(op("Add", row, self._recurrent(h, 0, 4)), 1, 1, 1, 1)  # input, output, forget, new
-        peepholes = self.node.input(_PEEPHOLES) and self.build.split(self._own(_PEEPHOLES), [self.width] * 3, 0)
+        peepholes = self.node.input(PEEPHOLES) and self.build.split(self._own(PEEPHOLES), [self.width] * 3, 0)
 
         def gate(index: int, cell: Value) -> Value:
             return f(op("Add", blocks[index], op("Mul", peepholes[index], cell)) if peepholes else blocks[index])

@@ -1,4 +1,7 @@
-"""What no output depends on goes: nodes, results of an If, and a loop's carries, slices and stacks."""
+"""What no output depends on goes: nodes, results of an If, and a loop's carries, slices and stacks.
+
+loop { h = f(h); stack g(h) }, of which only h is read   ->   loop { h = f(h) }
+"""
 
 from onnxloop.graph.ir import Graph, Node
 from onnxloop.graph.loop import Loop

@@ -8,6 +8,7 @@ from onnxloop.graph.ir import ABSENT, Graph, Node, Value
 from onnxloop.graph.order import ancestors, sort_nodes
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.layout import permutation, windows
+from onnxloop.ops.recurrent import is_cell
 from onnxloop.ops.table import succeeds
 from onnxloop.passes.rewriting import Context, sweep
 
@@ -34,7 +35,7 @@ def unflipped(value: Value, axis: int, build: Builder) -> Value | None:
 def join_directions(graph: Graph, context: Context) -> None:
     sweep(graph, _cancel_flips, context)
     for node in list(graph.walk()):
-        if node.removed or node.domain or node.op not in ("LSTM", "GRU", "RNN") or not _PLAIN.issuperset(node.attrs):
+        if node.removed or not is_cell(node) or not _PLAIN.issuperset(node.attrs):
             continue
         if node.attrs.get("direction") == "reverse" and (forward := _partner(node)):
             _join(forward, node)

@@ -1,4 +1,7 @@
-"""Nodes stand in the file so that ONNX Runtime's default order has the lowest peak that a choice of ties gives."""
+"""Nodes stand in the file so that ONNX Runtime's default order has the lowest peak that a choice of ties gives.
+
+a = big();  b = Reduce(huge());  a + b   ->   b runs first, so that a and huge never live together
+"""
 
 from onnxloop.graph.ir import Graph
 from onnxloop.memory.order import default_order, frugal_order

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import cache
+from functools import cache, wraps
 from importlib.metadata import entry_points
 
 import onnx
@@ -81,6 +81,7 @@ class Pass:
     once: bool = False  # it runs a single time, as its stage begins
 
 
+@wraps(block_loops)
 def _block_loops(graph: Graph, context: Context) -> None:
     block_loops(run_passes, graph, context)
 

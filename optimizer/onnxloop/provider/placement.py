@@ -13,6 +13,7 @@ import onnx.inliner
 from onnx import GraphProto, ModelProto, NodeProto, TypeProto, helper
 
 from onnxloop.graph.load import standard_opset
+from onnxloop.ops.recurrent import GATES, PEEPHOLES
 from onnxloop.protos import dims_of, fits_one_file, names_defined, names_of, names_read, subgraphs
 from onnxloop.provider import table
 
@@ -167,9 +168,9 @@ class _Placer:
     def _refusal(self, node: NodeProto, facts: Facts) -> str:
         if node.domain not in ("", "ai.onnx"):
             return "" if node.domain == self._kernel_domain else f"operators of {node.domain} are not in the table"
-        if node.op_type in table.CUDNN_ACTIVATIONS:
+        if node.op_type in GATES:
             attributes = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
-            if refusal := table.cudnn_refusal(node.op_type, attributes, len(node.input) > 7):
+            if refusal := table.cudnn_refusal(node.op_type, attributes, len(node.input) > PEEPHOLES):
                 return refusal
         inputs, outputs = ([facts.get(name, _Fact()).kind for name in names] for names in (node.input, node.output))
         return table.missing_kernel(node.op_type, self._opset, inputs, outputs)

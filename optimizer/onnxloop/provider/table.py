@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
+from onnxloop.ops.recurrent import GATES, LENGTHS, USUAL_ACTIVATIONS
+
 TABLE = Path(__file__).with_name("kernels.txt")
 SEQUENCE = "sequence"  # in place of an element type
 
@@ -16,7 +18,7 @@ _SECOND_ON_HOST = ("CumSum", "Expand", "OneHot", "Reshape", "Split", "Squeeze", 
 HOST_INPUTS: Mapping[str, Sequence[int]] = {
     **dict.fromkeys([*_SECOND_ON_HOST, "SequenceAt", "SequenceErase", *(f"Reduce{op}" for op in _REDUCTIONS)], (1,)),
     **dict.fromkeys(["ConstantOfShape", "If"], (0,)),
-    **dict.fromkeys(["GRU", "LSTM", "RNN"], (4,)),
+    **dict.fromkeys(GATES, (LENGTHS,)),
     **dict.fromkeys(["Pad", "Resize"], (1, 2, 3)),
     "Dropout": (1, 2),
     "Loop": (0, 1),
@@ -27,7 +29,6 @@ HOST_INPUTS: Mapping[str, Sequence[int]] = {
     "Slice": (1, 2, 3, 4),
 }
 HOST_OUTPUTS = frozenset({"SequenceLength", "Shape", "Size"})
-CUDNN_ACTIVATIONS = {"GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"], "RNN": ["tanh"]}
 
 Types = Sequence[str | None]  # of operands: "float32", "sequence", or None where it is absent or unknown
 
@@ -67,7 +68,7 @@ def cudnn_refusal(op: str, attributes: Mapping[str, Any], peepholes: bool) -> st
     unsupported = {
         "peepholes": peepholes,
         "other activations than the usual ones": [name.lower() for name in names]
-        != (CUDNN_ACTIVATIONS[op] * 2)[: len(names)],
+        != [name.lower() for name in USUAL_ACTIVATIONS[op] * 2][: len(names)],
         "a reset before the product": op == "GRU" and not attributes.get("linear_before_reset"),
         "input_forget": attributes.get("input_forget"),
         **{name: name in attributes for name in ("activation_alpha", "activation_beta", "clip")},

@@ -1,0 +1,37 @@
+"""What LSTM, GRU and RNN mean by their attributes."""
+
+from onnxloop.graph.ir import Node
+from onnxloop.graph.scalar import FLOAT32
+from onnxloop.ops.table import UnknownError
+
+GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
+USUAL_ACTIVATIONS = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"], "RNN": ["Tanh"]}
+LENGTHS, FIRST_STATE, PEEPHOLES = 4, 5, 7  # positions of inputs
+_PARAMETERS = {
+    **dict.fromkeys(["Relu", "Sigmoid", "Softsign", "Tanh"], ()),
+    **dict.fromkeys(["Elu", "LeakyRelu"], ("alpha",)),
+    "HardSigmoid": ("alpha", "beta"),
+}
+Activation = tuple[str, dict[str, float]]  # an operator and its attributes
+
+
+def is_cell(node: Node) -> bool:
+    return not node.domain and node.op in GATES
+
+
+def activations_of(node: Node) -> list[list[Activation]]:
+    """Those of each direction. Raises UnknownError for a variant that ONNX Runtime runs in a way of its own."""
+    x = node.inputs[0]
+    if x.dtype != FLOAT32 or x.shape is None or x.rank != 3 or "hidden_size" not in node.attrs:
+        raise UnknownError("its input is not a float32 tensor of known rank")
+    if "clip" in node.attrs or node.attrs.get("input_forget") or node.attrs.get("layout"):
+        raise UnknownError("it has clip, input_forget or layout")
+    usual, sides = USUAL_ACTIVATIONS[node.op], 1 + (node.attrs.get("direction") == "bidirectional")
+    names = node.attrs.get("activations") or usual * sides
+    if len(names) < len(usual) * sides or any(name not in _PARAMETERS for name in names):
+        raise UnknownError(f"its activations are {', '.join(names)}")
+    if node.op == "RNN" and (node.input(LENGTHS) or any(_PARAMETERS[name] for name in names)):
+        raise UnknownError("it is an RNN with lengths or with parameters in its activation")
+    numbers = {key: list(node.attrs.get(f"activation_{key}", ())) for key in ("alpha", "beta")}
+    chosen = [(name, {key: numbers[key].pop(0) for key in _PARAMETERS[name] if numbers[key]}) for name in names]
+    return [chosen[side * len(usual) : (side + 1) * len(usual)] for side in range(sides)]
