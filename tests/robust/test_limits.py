@@ -15,6 +15,7 @@ from onnxloop.kernels import toolchain
 from onnxloop.passes import fold, unroll
 from onnxloop.record import Summary
 from onnxloop.runtime import check, probes
+from onnxloop.runtime.runner import CrashError, Runner
 from support import loop, normal, operators, optimized, parse, reasons
 
 
@@ -117,6 +118,22 @@ def test_vast_inputs_and_outputs_are_not_checked(monkeypatch):
     monkeypatch.setattr(check, "MOST_OUTPUT_BYTES", 1 << 20)
     verdict = onnxloop.optimize(parse("g (float x) => (float[N] y) { y = Expand(x, shape) }", shape=[2**20])).check
     assert verdict.status == "not checked" and "outputs take 4 MiB" in verdict.reason
+
+
+@pytest.mark.parametrize(("original_too", "status"), [(True, "passed"), (False, "differs")])
+def test_a_crash_counts_unless_the_original_can_crash_too(original_too, status, monkeypatch):
+    model, run = parse("g (float[N] x) => (float[N] y) { y = Sin(x) }"), Runner.run
+    with check.Checker(model, {}) as checker:
+        result, found = checker.stage(model), len(checker.probes)
+
+        def crashing(runner, program, feed, timeout):
+            if not feed["x"].size and (original_too or program.path == result.path):
+                raise CrashError("crashed")
+            return run(runner, program, feed, timeout)
+
+        monkeypatch.setattr(Runner, "run", crashing)
+        verdict = checker.compare(result)
+    assert (verdict.status, verdict.probes, len(verdict.notes)) == (status, found - original_too, original_too)
 
 
 def test_the_cache_keeps_what_was_used_last(tmp_path, monkeypatch):

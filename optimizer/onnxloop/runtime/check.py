@@ -19,7 +19,7 @@ from onnxloop.record import Check, Timing
 from onnxloop.runtime.compare import describe_difference, distance, nudge, strays
 from onnxloop.runtime.inputs import describe
 from onnxloop.runtime.probes import Probe, Search
-from onnxloop.runtime.runner import Limits, RunError, Runner
+from onnxloop.runtime.runner import CrashError, Limits, RunError, Runner
 from onnxloop.runtime.session import Feed, Program
 from onnxloop.runtime.worker import size_of
 
@@ -27,6 +27,7 @@ MOST_NODES_TO_OPTIMIZE = 10_000  # ONNX Runtime's optimizer takes 10 s on 50,000
 NUDGES_IN_ULPS = (1, 1, 2, 4)
 NOISE_FACTOR = 4  # a rewrite rounds differently at every step; a nudge only at the inputs
 CHAOTIC_DISTANCE = 500  # in tolerances: for float32, a tenth of the largest value
+CRASH_ROUNDS = 3
 LONGEST_TIMED_SECONDS = 0.15
 WORKING_BYTES, COPIES_OF_WEIGHTS, MOST_OUTPUT_BYTES = 4 << 30, 8, 256 << 20
 SAMPLE_FACTOR = 4  # a sample is real input, which may be large for a reason
@@ -68,6 +69,7 @@ class Checker:
             self.deployed = replace(self.stage(original), library=library)
             self._cleanup = cleanup.pop_all()
         self._reference = replace(self.deployed, optimized=False, device="cpu")
+        self._unsafe: set[int] = set()  # the probes on which the original has crashed since they were found
         self.obstacle = ""  # why there are no probes
 
     def __enter__(self) -> Self:
@@ -116,7 +118,9 @@ class Checker:
                 if difference := self._difference(program, probe, notes):
                     how = " with its library" if program.library else ""
                     return Check("differs", f"on {describe(probe.feed)}{how}, {difference}", len(self.probes))
-        return Check("passed", "", len(self.probes), list(dict.fromkeys(notes)))
+        if not (compared := len(self.probes) - len(self._unsafe)):
+            return Check("not checked", notes[-1])
+        return Check("passed", "", compared, list(dict.fromkeys(notes)))
 
     def time(self, program: Program, seconds: float, against_original: bool = True) -> Timing:
         """Time on the sample, or else on the heaviest probe that is still quick. Raises RunError."""
@@ -130,7 +134,10 @@ class Checker:
         return Timing(describe(probe.feed), self._threads, times[0] if against_original else None, times[-1], optimized)
 
     def _difference(self, program: Program, probe: Probe, notes: list[str]) -> str:
-        difference = self._plain_difference(program, probe, notes)
+        difference = "" if id(probe) in self._unsafe else self._plain_difference(program, probe, notes)
+        if id(probe) in self._unsafe:
+            notes.append(f"on {describe(probe.feed)} the original can crash ONNX Runtime: nothing was compared")
+            return ""
         if difference and program.optimized and self._plain_difference(self.deployed, probe, []):
             notes.append("ONNX Runtime's own optimizations break the original on some inputs; they were off for those")
             return self._plain_difference(replace(program, optimized=False), probe, notes)
@@ -140,6 +147,8 @@ class Checker:
         try:
             outputs, _ = self._runner.run(program, probe.feed, _patience(probe))
         except RunError as error:
+            if isinstance(error, CrashError):
+                self._try_to_crash_original(probe)
             return f"it fails: {error}"
         if len(outputs) != len(probe.expected):
             return f"it has {len(outputs)} outputs instead of {len(probe.expected)}"
@@ -158,6 +167,17 @@ class Checker:
                     continue
             return f"output {name!r} {describe_difference(got, expected)}"
         return ""
+
+    def _try_to_crash_original(self, probe: Probe) -> None:
+        """ONNX Runtime reads stale memory on some inputs, so whether it crashes depends on what it ran before."""
+        for earlier in self.probes * CRASH_ROUNDS:
+            with suppress(RunError):
+                self._runner.run(self._reference, earlier.feed, _patience(earlier))
+                try:
+                    self._runner.run(self._reference, probe.feed, _patience(probe))
+                except CrashError:
+                    self._unsafe.add(id(probe))
+                    return
 
     def _noise(self, probe: Probe) -> list[Noise]:
         noise, random = [Noise()] * len(probe.expected), np.random.default_rng(0)

@@ -22,6 +22,10 @@ class RunError(Exception):
     """ONNX Runtime refused, crashed or did not finish."""
 
 
+class CrashError(RunError):
+    """The child process died."""
+
+
 class TimeLimitError(RunError):
     """It did not finish."""
 
@@ -81,7 +85,7 @@ class Runner:
             self._restart()
             raise TimeLimitError(f"no result after {timeout:.0f} s") from None
         if reply is None:
-            raise RunError(f"ONNX Runtime crashed (exit status {self._restart()})")
+            raise CrashError(f"ONNX Runtime crashed (exit status {self._restart()})")
         answer, error = reply
         if error is not None:
             raise RunError(one_line(PREAMBLE.sub("", error)))
