@@ -42,7 +42,7 @@ def test_the_result_stands_alone_and_the_input_is_untouched(verb, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("verb", "options"), [("grad", {"wrt": "x"}), ("wrap", {"slice": "h0"}), ("convert", {"outputs": "h"})]
+    ("verb", "options"), [("grad", {"wrt": "x,w"}), ("wrap", {"slice": "h0"}), ("convert", {"outputs": "h"})]
 )
 def test_other_verbs_give_what_they_give_in_memory(verb, options, tmp_path):
     getattr(onnxloop, verb)(with_side_file(tmp_path), tmp_path / "out.onnx", **options)
