@@ -24,6 +24,8 @@ def test_model(verb, path):
     assert (result.check.status, result.left_out) == ("passed", [])
     if verb == "compile":
         assert result.library and result.after.loops == 0
+        described = onnxloop.inspect(path)
+        assert described.loops and not described.remaining_loops
     else:
         assert longest_step(onnxloop.optimize(path, check=False, skip="blocks").model) < longest_step(onnx.load(path))
         if not any(entry.done and entry.rewrite in COPY_LOOPS for entry in result.rewrites):

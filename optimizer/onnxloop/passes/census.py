@@ -5,11 +5,13 @@ from dataclasses import dataclass
 
 import onnx
 
-from onnxloop.graph.ir import TENSOR, Value
+from onnxloop.graph.ir import TENSOR, Node, Value
 from onnxloop.graph.loop import UNLIMITED, Loop
 from onnxloop.journal import Settings
+from onnxloop.ops.builder import Builder
+from onnxloop.passes.fold import fold
 from onnxloop.passes.prepare import prepare
-from onnxloop.passes.rewriting import Context
+from onnxloop.passes.rewriting import Context, sweep
 
 
 @dataclass(frozen=True)
@@ -26,8 +28,17 @@ class LoopFacts:
 
 
 def loops_of(proto: onnx.ModelProto) -> list[LoopFacts]:
-    model = prepare(proto, Context("loops", Settings()))
-    return [_facts(node) for node in model.graph.walk() if isinstance(node, Loop)] if model else []
+    """Those that ONNX Runtime runs step by step: not the ones inside kernels."""
+    context = Context("loops", Settings())
+    if not (model := prepare(proto, context, open_kernels=False)):
+        return []
+    sweep(model.graph, _read_constant, context)
+    return [_facts(node) for node in model.graph.walk() if isinstance(node, Loop)]
+
+
+def _read_constant(node: Node, build: Builder, context: Context) -> None:
+    if node.op == "Constant":
+        fold(node, build, context)
 
 
 def _facts(loop: Loop) -> LoopFacts:
@@ -40,7 +51,7 @@ def _facts(loop: Loop) -> LoopFacts:
         sliced=[describe(part.element) for part in loop.slices],
         stacked=[describe(stack.element) for stack in loop.stacks],
         captures=[describe(value) for value in loop.body.captures() if value.content is None],
-        operators=dict(Counter(node.op for node in loop.body.walk() if node.op != "Constant").most_common()),
+        operators=dict(Counter(node.op for node in loop.body.walk()).most_common()),
     )
 
 

@@ -15,9 +15,9 @@ KERNEL_DOMAIN = "onnxloop"
 OLDEST_OPSET = 11  # the first with Range, sequences and negative axes, which the rewrites need
 
 
-def prepare(proto: onnx.ModelProto, context: Context) -> Model | None:
+def prepare(proto: onnx.ModelProto, context: Context, open_kernels: bool = True) -> Model | None:
     """None if the model's opset is too old and cannot be raised."""
-    inlined = _inline_loop_functions(proto)
+    inlined = _inline_loop_functions(proto, open_kernels)
     recent = inlined if standard_opset(inlined) >= OLDEST_OPSET else raise_opset(inlined)
     if recent is None:
         return None
@@ -33,7 +33,7 @@ def finish(model: Model, device: str = "cpu") -> onnx.ModelProto:
     return save(model)
 
 
-def _inline_loop_functions(proto: onnx.ModelProto) -> onnx.ModelProto:
+def _inline_loop_functions(proto: onnx.ModelProto, open_kernels: bool) -> onnx.ModelProto:
     """Inline the functions that hold control flow or are called from it. The others stay as they are."""
     functions = {(function.domain, function.name): function for function in proto.functions}
     calls: dict[tuple[str, str], set[tuple[str, str]]] = {}
@@ -54,7 +54,8 @@ def _inline_loop_functions(proto: onnx.ModelProto) -> onnx.ModelProto:
         with_bodies |= {key for key, callees in calls.items() if callees & with_bodies}
         in_bodies |= {callee for key in in_bodies for callee in calls[key]}
     ours = {key for key in functions if key[0] == KERNEL_DOMAIN}
-    chosen = sorted((with_bodies | in_bodies | ours) & functions.keys())
+    wanted = (with_bodies | in_bodies) & functions.keys()
+    chosen = sorted(wanted | ours if open_kernels else wanted - ours)
     return onnx.inliner.inline_selected_functions(proto, chosen) if chosen else proto
 
 
