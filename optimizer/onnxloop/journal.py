@@ -17,6 +17,7 @@ class Settings:
     for_kernels: bool = False  # the result feeds the kernel compiler
     stays_outside: Callable[[Any], bool] = lambda node: False  # whether that compiler leaves a node to the runtime
     memory_budget: int = MEMORY_BUDGET  # bytes that a loop's batched work may hold before it runs in blocks of steps
+    rehearsal: bool = False  # blocks of a few steps instead, so that the short inputs of the check reach them
 
     @property
     def for_cuda_provider(self) -> bool:

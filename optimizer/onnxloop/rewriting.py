@@ -10,6 +10,7 @@ from onnx import ModelProto
 from onnxloop.errors import OnnxloopError, one_line
 from onnxloop.journal import Journal, Settings
 from onnxloop.limits import require_readable
+from onnxloop.passes.blocks import BLOCKS
 from onnxloop.protos import fits_one_file
 from onnxloop.record import Check, LeftOut
 from onnxloop.runtime.check import Checker
@@ -100,6 +101,18 @@ class Rewriter:
         return build
 
     def _attempt(self, settings: Settings, checker: Checker) -> Attempt:
+        """No probe is long enough to pass the memory budget, so a second build takes the blocks on all of them."""
+        attempt = self._compared(settings, checker)
+        if attempt.check.status != "passed" or BLOCKS not in attempt.journal.rewrites_done():
+            return attempt
+        rehearsal = self._compared(replace(settings, rehearsal=True), checker)
+        if rehearsal.program:
+            checker.discard(rehearsal.program)
+        if rehearsal.failed:
+            return replace(attempt, check=replace(rehearsal.check, reason=f"in blocks, {rehearsal.check.reason}"))
+        return attempt
+
+    def _compared(self, settings: Settings, checker: Checker) -> Attempt:
         journal = Journal()
         try:
             build = self._build(settings, journal)

@@ -5,6 +5,8 @@ import numpy as np
 import onnx
 import pytest
 
+import onnxloop
+from onnxloop.passes import block_body
 from onnxloop.passes.footprint import footprint
 from support import loop, nodes, normal, operators, optimized, reasons
 
@@ -41,6 +43,19 @@ def test_blocks_of_any_length_in_both_directions(place, opset, budget):
 def test_the_step_number_goes_on_from_block_to_block():
     model = recurrence(extra="t = Cast<to = 1>(i) d = Mul(a, t)", drive="d")
     assert is_blocked(optimized(model, feeds(), memory_budget=6000)[0])
+
+
+def test_the_check_finds_a_fault_that_only_long_inputs_would_meet(monkeypatch):
+    sound = onnxloop.optimize(recurrence())
+    assert is_blocked(sound.model) and (sound.check.status, sound.left_out) == ("passed", [])
+    repeat = block_body.BlockBody.repeat
+
+    def forgets_the_state(block, most_steps):
+        return repeat(block, most_steps) | {carry.final: carry.initial for carry in block.loop.carries}
+
+    monkeypatch.setattr(block_body.BlockBody, "repeat", forgets_the_state)
+    result = onnxloop.optimize(recurrence())
+    assert [fault.rewrite for fault in result.left_out] == ["blocks"] and not is_blocked(result.model)
 
 
 def test_working_memory_stays_within_the_budget():

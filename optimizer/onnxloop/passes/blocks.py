@@ -24,8 +24,10 @@ from onnxloop.ops.table import is_pure
 from onnxloop.passes.block_body import BlockBody
 from onnxloop.passes.rewriting import Context, Versions
 
+BLOCKS = "blocks"
 _LAYOUT = ("Slice", "Transpose")
 _TRIAL_STEPS = 4096
+_REHEARSAL_STEPS = 4
 _BLOCKS_IN_BUDGET = 4  # which leaves room for the results, and for holes in the arena
 _MOST_STEPS = 2**17  # a loop that needs more to reach the budget holds less a step than ONNX Runtime's Loop does
 
@@ -112,7 +114,7 @@ def _split(loops: list[Loop], optimize: Optimizer, context: Context) -> bool:
     choice = Versions("If", [Value("long")], attrs={"then_branch": long, "else_branch": short})
     choice.graph = graph
     outside, build, twins = Builder(graph), Builder(long), dict[Value, Value]()
-    rates: dict[Loop, Dim] = {}
+    rates, rehearsal = dict[Loop, Dim](), context.settings.rehearsal
     for node in region:
         if not isinstance(node, Loop):
             build.add(clone(node, twins))
@@ -120,7 +122,7 @@ def _split(loops: list[Loop], optimize: Optimizer, context: Context) -> bool:
         block = BlockBody(node, build, twins, region)
         rates[node] = _bytes_a_step(block, optimize, context.settings, region)
         fitting = build.op("Div", constant(budget // _BLOCKS_IN_BUDGET), build.size(maximum(rates[node], 1)))
-        twins |= block.repeat(build.op("Add", fitting, constant(1)))
+        twins |= block.repeat(constant(_REHEARSAL_STEPS) if rehearsal else build.op("Add", fitting, constant(1)))
     if not any(rates.values()):
         choice.remove()
         return False
@@ -129,7 +131,7 @@ def _split(loops: list[Loop], optimize: Optimizer, context: Context) -> bool:
     members = set[Node | Graph](region)
     made = [value for node in region for value in node.outputs]
     results = [value for value in made if not members.issuperset(scope_user(user, graph) for user in value.users)]
-    choice.set_inputs([_exceeds(loops[0].trips * sum(rates.values()), budget, outside)])
+    choice.set_inputs([_exceeds(loops[0].trips * sum(rates.values()), 0 if rehearsal else budget, outside)])
     choice.set_outputs(Value(value.name) for value in results)
     for old, new in zip(results, choice.outputs, strict=True):
         old.replace_with(new, keep=[user for user in old.users if scope_user(user, graph) in members])
@@ -146,7 +148,7 @@ def _split(loops: list[Loop], optimize: Optimizer, context: Context) -> bool:
 
 def _bytes_a_step(block: BlockBody, optimize: Optimizer, settings: Settings, region: list[Node]) -> Dim:
     """What the block holds at its peak for each step, once it is optimized; 0 unless blocks would save memory."""
-    optimize(block.graph, replace(settings, skip=settings.skip | {"blocks", "order"}), Journal())
+    optimize(block.graph, replace(settings, skip=settings.skip | {BLOCKS, "order"}), Journal())
     infer_graph(block.graph)
     if _is_all_fused(block.graph.live_nodes(), settings):
         return 0

@@ -15,7 +15,7 @@ from onnxloop.passes.accumulators import stack_accumulators
 from onnxloop.passes.batch_inputs import batch_inputs
 from onnxloop.passes.batch_outputs import batch_outputs
 from onnxloop.passes.block_body import OVER_BLOCKS
-from onnxloop.passes.blocks import block_loops
+from onnxloop.passes.blocks import BLOCKS, block_loops
 from onnxloop.passes.branches import simplify_branches, unswitch
 from onnxloop.passes.captures import release_captures
 from onnxloop.passes.carries import simplify_carries
@@ -110,7 +110,7 @@ PASSES = (
     Pass("captures", Stage.STRUCTURE, each_node(release_captures), "Capture only the shape or part that is read."),
     Pass("stacks", Stage.STRUCTURE, each_loop(trim_stacks), "Stack only the row or part that is read."),
     Pass("sink", Stage.STRUCTURE, each_loop(sink_producers), "Compute a very large sliced input in the step."),
-    Pass("blocks", Stage.MOTION, _block_loops, "Past the memory budget, batch in blocks of steps.", once=True),
+    Pass(BLOCKS, Stage.MOTION, _block_loops, "Past the memory budget, batch in blocks of steps.", once=True),
     Pass("batch-inputs", Stage.MOTION, each_loop(batch_inputs), "Do work on the inputs for all steps at once."),
     Pass("batch-outputs", Stage.MOTION, each_loop(batch_outputs), "Do work on the outputs for all steps at once."),
     Pass("known-carries", Stage.MOTION, each_loop(slice_known_carries), "Remove carries that only delay an input."),
