@@ -1,7 +1,7 @@
 """ONNX Runtime packs a weight in advance only near its reader, and hands a weight from further out to every step.
 
 A weight that several bodies share is stored around them all. A Reshape to its own shape, which ONNX Runtime folds at
-load, gives each body a copy while the file still holds the weight once.
+load, gives each loop a copy while the file still holds the weight once.
 """
 
 from onnxloop.graph.ir import CONTENT_LIMIT, Constant, Graph, Node, Value, constant
@@ -16,7 +16,7 @@ def bring_weights_near(graph: Graph) -> None:
     far = [(node, at) for node in graph.walk() for at, value in enumerate(node.inputs) if _is_far(value, node)]
     copies: dict[tuple[Graph, Value], Value] = {}
     for node, position in far:
-        key = home, weight = node.graph, node.inputs[position]
+        key = home, weight = _outside_steps(node.graph), node.inputs[position]
         if key not in copies:
             copy = copies[key] = Value(weight.name)
             copy.dtype, copy.shape, copy.inferred = weight.dtype, weight.shape, True
@@ -24,6 +24,11 @@ def bring_weights_near(graph: Graph) -> None:
         node.set_input(position, copies[key])
     for home in {home for home, _ in copies}:
         sort_nodes(home)
+
+
+def _outside_steps(body: Graph) -> Graph:
+    """Another runtime may not fold the Reshape, and would then run it at every step."""
+    return body if body.parent.op == "If" else body.parent.graph
 
 
 def _is_far(weight: Value, reader: Node) -> bool:
