@@ -5,6 +5,7 @@ import pytest
 from kernel_support import compiled, programs_of
 
 from onnxloop.journal import Journal, Settings
+from onnxloop.kernels import groups
 from onnxloop.kernels.compiler import compile_model, extract_kernels
 from support import normal, parse
 
@@ -41,6 +42,17 @@ def test_equal_groups_share_one_kernel_and_keep_their_own_weights(tmp_path):
     model = parse(f"g (float[N,20] x) => (float[N,20] y) {{ {lines} }}", w0=normal(20), w1=normal(20, seed=1))
     result = compiled(model, [{"x": normal(3, 20)}], tmp_path, whole=False)
     assert (len(calls(result)), len(result.functions)) == (2, 1)
+
+
+def test_a_long_group_is_cut_and_only_so_much_is_fused(tmp_path, monkeypatch):
+    operators = ["Sin", "Tanh", "Cos", "Softsign", "Erf", "Sigmoid", "Cos", "Erf", "Sin", "Softsign", "Sigmoid", "Tanh"]
+    steps = " ".join(f"v{k + 1} = {op}(v{k})" for k, op in enumerate(operators))
+    model = chain(f"v0 = Identity(x) {steps} y = Identity(v12)")
+    assert len(calls(compiled(model, FEEDS, tmp_path))) == 1
+    for name, limit in {"_LONGEST_GROUP": 8, "_PIECE": 4, "_MOST_FUSED": 8}.items():
+        monkeypatch.setattr(groups, name, limit)
+    (cut := tmp_path / "cut").mkdir()
+    assert len(calls(compiled(model, FEEDS, cut, whole=False))) == 2
 
 
 def test_the_name_follows_the_function_and_the_shapes():

@@ -7,6 +7,7 @@ import onnx
 from onnxloop.errors import OnnxloopError
 from onnxloop.graph.load import Model
 from onnxloop.graph.loop import Loop
+from onnxloop.graph.order import sort_nodes
 from onnxloop.graph.save import save
 from onnxloop.journal import Entry, Journal, Settings
 from onnxloop.kernels.cpu.source import CpuFile
@@ -77,10 +78,12 @@ def extract_kernels(
         return proto, {}
     foreign = {node for node in model.graph.walk() if not all(map(is_size, filter(None, node.outputs)))}
     lower_loops(model.graph, settings.device)
-    functions, programs = {}, {}
+    functions, programs, edited = {}, {}, {region.marker.graph for region in regions}
     for region in regions:
         function, program = outline(region, foreign)
         functions[function.name], programs[function.name] = function, program
+    for graph in edited:
+        sort_nodes(graph)
     result = save(model)
     if programs:
         result.functions.extend(functions.values())

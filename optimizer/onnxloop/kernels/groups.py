@@ -1,5 +1,6 @@
 """Finds fusion groups: maximal runs of nodes that one kernel can replace without creating a cycle."""
 
+from collections import Counter
 from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
@@ -17,6 +18,8 @@ from onnxloop.passes.rewriting import Context
 _FEWEST_OPERATORS = 3  # in a group without a loop
 _MOST_NODES = 1500  # beyond this, compiling takes minutes
 _MOST_CHAINED_LOOPS = 8  # in one kernel: the time to compile it grows with the square of their number
+_LONGEST_GROUP, _PIECE = 256, 32  # nodes outside its loops, for the same reason; a longer group is cut into pieces
+_MOST_FUSED = 512  # nodes in all the different groups without a loop; each takes some 10 ms to compile
 _LARGEST_WEIGHTS = 2**18  # elements of a product outside a loop; ONNX Runtime blocks larger ones for the cache
 _VIEWS = ("Identity", "Squeeze", "Transpose", "Unsqueeze")
 _PRODUCTS = ("Conv", "Einsum", "Gemm", "MatMul")
@@ -106,6 +109,26 @@ def stays_outside(node: Node) -> bool:
 
 def find_groups(graph: Graph, context: Context) -> list[list[Node]]:
     """The groups of `graph` in order, then those in the bodies of the nodes that stay."""
+    groups = _all_groups(graph, context)
+    plain = {
+        group[0]: (enclosing_loop(group[0].graph) is None, _form(group)) for group in groups if not _has_loop(group)
+    }
+    counts, room, chosen = Counter(plain.values()), _MOST_FUSED, set()
+    for kind in sorted(counts, key=lambda kind: (kind[0], -counts[kind], -len(kind[1]))):  # those that run most often
+        if len(kind[1]) <= room:
+            chosen.add(kind)
+            room -= len(kind[1])
+    if left := [first for first, kind in plain.items() if kind not in chosen]:
+        context.declined(left[0], f"{len(left)} more groups without a loop would take too long to compile")
+    return [group for group in groups if group[0] not in plain or plain[group[0]] in chosen]
+
+
+def _form(group: list[Node]) -> tuple[object, ...]:
+    """Groups of one form, as in the layers of a transformer, share a kernel."""
+    return tuple((part.op, part.output.shape) for node in group for part in node.walk())
+
+
+def _all_groups(graph: Graph, context: Context) -> list[list[Node]]:
     blocked = cache(obstacle)
     in_loop = enclosing_loop(graph) is not None
 
@@ -127,7 +150,7 @@ def find_groups(graph: Graph, context: Context) -> list[list[Node]]:
                 loop = node.name if isinstance(node, Loop) else ""
                 context.entries.append(Entry(context.name, False, loop, str(found.node), found.reason))
             for body in node.bodies if isinstance(node, Loop) or node.op == "If" else ():
-                groups += find_groups(body, context)
+                groups += _all_groups(body, context)
     return groups
 
 
@@ -187,7 +210,11 @@ def _components(graph: Graph, eligible: Callable[[Node], bool]) -> list[list[Nod
     for node in nodes:
         if node in members:
             groups.setdefault(find(node), []).append(node)
-    return sorted(groups.values(), key=lambda group: level[group[0]])
+    return [piece for group in sorted(groups.values(), key=lambda group: level[group[0]]) for piece in _cut(group)]
+
+
+def _cut(group: list[Node]) -> list[list[Node]]:
+    return [group] if len(group) <= _LONGEST_GROUP else [group[at : at + _PIECE] for at in range(0, len(group), _PIECE)]
 
 
 def _size_sources(node: Node) -> set[Node]:

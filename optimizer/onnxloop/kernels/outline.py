@@ -12,7 +12,6 @@ import onnx
 
 from onnxloop.graph.ir import ABSENT, CONTENT_LIMIT, Constant, Graph, Node, Value
 from onnxloop.graph.loop import INTERNAL_DOMAIN
-from onnxloop.graph.order import sort_nodes
 from onnxloop.graph.save import Writer
 from onnxloop.graph.symbolic import Dim, Symbol, substitute, symbols
 from onnxloop.kernels.ir import Buffer, Program, Role
@@ -42,7 +41,10 @@ def mark(group: list[Node], program: Program, inputs: list[Value], results: list
 
 
 def outline(region: Region, foreign: Container[Node]) -> tuple[onnx.FunctionProto, Program]:
-    """`foreign` nodes that are not members stay outside; the others compute sizes, or came with lowering a loop."""
+    """`foreign` nodes that are not members stay outside; the others compute sizes, or came with lowering a loop.
+
+    The call is appended, so the graph needs sorting once all its regions are outlined.
+    """
     graph, known = region.marker.graph, len(region.program.inputs)
     given, results = region.marker.inputs[:known], region.marker.inputs[known:]
     region.marker.remove()
@@ -66,7 +68,6 @@ def outline(region: Region, foreign: Container[Node]) -> tuple[onnx.FunctionProt
     for node in reversed(nodes):
         if not any(value.users for value in node.outputs):
             node.remove()
-    sort_nodes(graph)
     return proto, program
 
 
