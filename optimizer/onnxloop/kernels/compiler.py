@@ -78,7 +78,8 @@ def extract_kernels(
         return proto, {}
     foreign = {node for node in model.graph.walk() if not all(map(is_size, filter(None, node.outputs)))}
     lower_loops(model.graph, settings.device)
-    functions, programs, edited = {}, {}, {region.marker.graph for region in regions}
+    edited = {region.marker.graph for region in regions}
+    functions, programs = {}, {}
     for region in regions:
         function, program = outline(region, foreign)
         functions[function.name], programs[function.name] = function, program

@@ -28,7 +28,7 @@ def bring_weights_near(graph: Graph) -> None:
 
 def _outside_steps(body: Graph) -> Graph:
     """Another runtime may not fold the Reshape, and would then run it at every step."""
-    return body if body.parent.op == "If" else body.parent.graph
+    return holder.graph if (holder := body.parent) and holder.op != "If" else body
 
 
 def _is_far(weight: Value, reader: Node) -> bool:
