@@ -23,6 +23,7 @@ from onnxloop.errors import one_line
 from onnxloop.runtime.session import Feed
 
 SIZES = ["small", "usual", "large"]
+FOLDERS = [Path(__file__).parent / "workloads", Path(__file__).parents[1] / "models"]
 
 
 def workload_inputs(folder: Path, size: str) -> Feed:
@@ -73,7 +74,7 @@ def measure_in_child(folder: Path, sizes: list[str], peers: list[str], peak: flo
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folders", nargs="+", type=Path, metavar="FOLDER")
+    parser.add_argument("folders", nargs="*", type=Path, default=FOLDERS, metavar="FOLDER")
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=SIZES)
     parser.add_argument("--peers", nargs="*", choices=list(PEERS), default=list(PEERS))
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results", help="the folder to write to")
