@@ -6,6 +6,7 @@ import onnx
 from onnx import ModelProto, NodeProto
 
 from onnxloop.errors import OnnxloopError
+from onnxloop.loading import load_error
 from onnxloop.protos import subgraphs
 
 MOST_DEPTH = 24  # of bodies and function calls within each other
@@ -67,15 +68,7 @@ def _require_known_versions(model: ModelProto) -> None:
 
 
 def _runtime_takes(ir_version: int, domain: str, opset: int) -> bool:
-    import onnxruntime
-
     value = onnx.helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, [])
     empty = ModelProto(ir_version=ir_version, graph=onnx.GraphProto(input=[value], output=[value]))
     empty.opset_import.add(domain=domain, version=opset)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    try:
-        onnxruntime.InferenceSession(empty.SerializeToString(), options, ["CPUExecutionProvider"])
-    except Exception:
-        return False
-    return True
+    return load_error(empty.SerializeToString()) is None

@@ -12,10 +12,10 @@ from onnx import helper
 from onnxloop.graph.ir import TENSOR, Node, Value
 from onnxloop.graph.save import make_attribute
 from onnxloop.graph.scalar import FLOAT64, INT64
+from onnxloop.loading import load_error
 from onnxloop.ops.builder import Builder
 from onnxloop.passes.rewriting import Context
 from onnxloop_converters.blocks.formulas import FORMULAS
-from onnxloop_converters.blocks.loading import load_error
 
 # Types that hold every value of another, cheapest first. Only int64 to float64 rounds, above 2^53.
 _WIDER = {

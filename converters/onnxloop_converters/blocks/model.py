@@ -14,6 +14,7 @@ from onnxloop.graph.ir import Graph, Value
 from onnxloop.graph.load import Model
 from onnxloop.graph.save import type_of
 from onnxloop.journal import Settings
+from onnxloop.loading import load_error
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.infer import declare_inputs, infer_graph
 from onnxloop.passes import prepare
@@ -21,7 +22,6 @@ from onnxloop.passes.dead_code import remove_dead
 from onnxloop.passes.rewriting import Context, sweep
 from onnxloop.protos import fits_one_file
 from onnxloop_converters.blocks.dtypes import use_existing_kernels
-from onnxloop_converters.blocks.loading import load_error
 
 OPSET, IR_VERSION = 18, 8
 Input = tuple[str, np.dtype, Sequence[int | str | None] | None]  # equal names mean equal sizes; None is unknown

@@ -14,7 +14,7 @@ from onnxloop.kernels.cpu.source import CpuFile
 from onnxloop.kernels.cuda.nvrtc import compile_images
 from onnxloop.kernels.cuda.source import cuda_source, embedded
 from onnxloop.kernels.fuse import fuse
-from onnxloop.kernels.groups import find_groups, is_recurrent, is_size, stays_outside
+from onnxloop.kernels.groups import find_groups, gives_only_sizes, is_recurrent, stays_outside
 from onnxloop.kernels.ir import Program
 from onnxloop.kernels.lower import lower
 from onnxloop.kernels.outline import Region, mark, outline, results_of
@@ -76,7 +76,7 @@ def extract_kernels(
     regions = [] if REWRITE in settings.skip else _regions(model, settings, journal)
     if not worth_writing(proto, journal):
         return proto, {}
-    foreign = {node for node in model.graph.walk() if not all(map(is_size, filter(None, node.outputs)))}
+    foreign = {node for node in model.graph.walk() if not gives_only_sizes(node)}
     lower_loops(model.graph, settings.device)
     edited = {region.marker.graph for region in regions}
     functions, programs = {}, {}

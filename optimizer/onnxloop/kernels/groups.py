@@ -38,6 +38,10 @@ def is_size(value: Value) -> bool:
     return origin is None or origin[0] is not value
 
 
+def gives_only_sizes(node: Node) -> bool:
+    return all(map(is_size, filter(None, node.outputs)))
+
+
 def obstacle(node: Node) -> Obstacle | None:
     """The first node, at any depth, that keeps `node` out of a kernel."""
     inner = sorted(node.walk(), key=lambda part: bool(part.bodies))  # a cause comes before the loop that it unsettles
@@ -104,7 +108,7 @@ def _is_heavy(node: Node, in_loop: bool) -> bool:
 
 def stays_outside(node: Node) -> bool:
     """Whether ONNX Runtime runs the node if it stands outside all loops."""
-    return not all(map(is_size, filter(None, node.outputs))) and (_is_heavy(node, False) or bool(obstacle(node)))
+    return not gives_only_sizes(node) and (_is_heavy(node, False) or bool(obstacle(node)))
 
 
 def find_groups(graph: Graph, context: Context) -> list[list[Node]]:
@@ -133,7 +137,7 @@ def _all_groups(graph: Graph, context: Context) -> list[list[Node]]:
     in_loop = enclosing_loop(graph) is not None
 
     def fits(node: Node) -> bool:
-        return not all(map(is_size, filter(None, node.outputs))) and not blocked(node)
+        return not gives_only_sizes(node) and not blocked(node)
 
     def light(node: Node) -> bool:
         return fits(node) and not _is_heavy(node, in_loop)

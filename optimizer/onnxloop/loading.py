@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-import onnxruntime
-
 
 def load_error(model: bytes | Path) -> str | None:
+    import onnxruntime  # most commands never ask
+
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
