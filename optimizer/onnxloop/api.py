@@ -18,7 +18,7 @@ from onnxloop.journal import DEVICES
 from onnxloop.options import require_known, split_names
 from onnxloop.passes import census
 from onnxloop.passes.prepare import KERNEL_DOMAIN
-from onnxloop.protos import names_of
+from onnxloop.protos import name_nodes, names_of
 from onnxloop.provider.placement import place, replayable
 from onnxloop.record import Device, Result, Summary
 from onnxloop.rewriting import Build
@@ -145,6 +145,7 @@ def grad(model: Model, output: FilePath | None = None, **options: Unpack[keyword
     forward = job.read(model)
     checkpoint, feed_weights = options.get("checkpoint", False), options.get("feed_weights", False)
     both = differentiate(forward, split_names(options["wrt"]), checkpoint, feed_weights)
+    name_nodes(both)
     return job.deliver(Result("grad", both, Summary.of(both), Summary.of(forward)))
 
 

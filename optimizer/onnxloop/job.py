@@ -30,7 +30,7 @@ from onnxloop.journal import DEVICES, MEMORY_BUDGET, Journal, Settings
 from onnxloop.options import bytes_of, require_keywords, require_known, split_names
 from onnxloop.passes import pipeline
 from onnxloop.passes.history import Historian
-from onnxloop.protos import fits_one_file
+from onnxloop.protos import fits_one_file, name_nodes
 from onnxloop.record import Device, Memory, Result, Status, Summary
 from onnxloop.rewriting import Build, Rewriter
 from onnxloop.runtime.check import Checker
@@ -101,8 +101,12 @@ class Job:
                 watched.append((journal, historian := Historian()))
                 journal.watch, journal.watch_kernel = historian.watch, historian.watch_kernel
             if portable:
-                return Build(pipeline.optimize_model(model, settings, journal))
-            return _compiled(model, settings, journal, self._options.get("target"))
+                build = Build(pipeline.optimize_model(model, settings, journal))
+            else:
+                build = _compiled(model, settings, journal, self._options.get("target"))
+            if build.model is not model and journal.rewrites_done():
+                name_nodes(build.model)
+            return build
 
         rewriter, timing = Rewriter(model, builder, list(pass_summaries(portable)), self.progress), None
         if check and self._options.get("check", True):

@@ -69,6 +69,23 @@ def nodes_behind(graph: GraphProto, outputs: Iterable[str]) -> list[NodeProto]:
     return nodes[::-1]
 
 
+def name_nodes(model: ModelProto) -> None:
+    """Name each node that has no name after its first output, which is what reports call it anyway.
+
+    ONNX Runtime before 1.22 names a fused node after one that it replaces, and then refuses two that are equal.
+    """
+    for owner in (model.graph, *model.functions):
+        nodes = list(nested_nodes(owner.node))
+        taken = {"", *(node.name for node in nodes)}
+        for position, node in enumerate(nodes):
+            if not node.name:
+                name = next(filter(None, node.output), "")
+                while name in taken:
+                    name += f"_{position}"
+                node.name = name
+                taken.add(name)
+
+
 def dims_of(kind: onnx.TypeProto) -> list[int | str | None] | None:
     """A tensor type's sizes and symbols, with None for an unnamed dimension or an unknown rank."""
     if not kind.tensor_type.HasField("shape"):
