@@ -13,7 +13,7 @@ from onnxloop.kernels.compiler import extract_kernels
 from onnxloop.kernels.cuda.nvrtc import compile_images
 from onnxloop.kernels.cuda.source import cuda_source, embedded
 from onnxloop.kernels.targets import host_target
-from onnxloop.kernels.toolchain import FLAGS, compiler_for, native_files
+from onnxloop.kernels.toolchain import CUDA_GLUE, FLAGS, GLUE, compiler_for, native_files
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,6 @@ def emulated(model, folder, nvrtc=True, **settings):
     compiler.run(["-shared", "-O2", "d.o", "-lm", "-o", "driver.so"], folder)
     defines = [f"-DWITH_{variant.name}", "-DWITH_cuda", '-DCUDA_PROVIDER="CPUExecutionProvider"']
     defines.append(f'-DCUDA_DRIVER="{folder / "driver.so"}"')
-    compiler.run(
-        [*FLAGS, *defines, "-shared", "glue.c", "driver.c", "host.c", "-ldl", "-lm", "-o", "kernels.so"], folder
-    )
+    units = [f"{name}.c" for name in (*GLUE, *CUDA_GLUE, "host")]
+    compiler.run([*FLAGS, *defines, "-shared", *units, "-ldl", "-lm", "-o", "kernels.so"], folder)
     return Emulated(result, folder / "kernels.so", device)

@@ -24,7 +24,7 @@ TARGET = host_target()
 VARIANTS = [variant for variant in TARGET.variants if runs_natively(variant)] if TARGET else []
 pytestmark = pytest.mark.skipif(not VARIANTS, reason="this machine runs no kernels")
 
-MANY = 300
+MANY, MIB = 300, 1 << 20
 PREAMBLE = """
 #define OUTPUT(size) i64 *y = call->output(call, 0, (i64[]){size}, 1); if (!y) return "no output"
 
@@ -50,6 +50,12 @@ KERNELS = [
     kernel("Fail", 'if (*x0) return "index out of range"; OUTPUT(0);'),
     kernel("Twice", 'OUTPUT(2); if (call->output(call, 0, x0, 1) != y) return "moved"; y[0] = y[1] = 0;'),
     kernel("Capacity", "if (call->capacity < *x0) return NEEDS_CAPACITY; OUTPUT(1); *y = call->capacity;"),
+    kernel(
+        "Scarce",  # it needs x0[0] bytes, and cannot have more than x0[1]
+        """if (!call->acquire(call, call->capacity > x0[1] ? -1 : 0)) return "out of memory";
+        if (call->capacity < *x0) return NEEDS_CAPACITY;
+        OUTPUT(1); *y = call->capacity;""",
+    ),
     kernel("Squares", "OUTPUT(n); call->parallel(call, square, &(Squares){call, x0, y}, n);"),
     kernel(
         "Blocks",  # their addresses; it leaves releasing them to the glue
@@ -165,11 +171,19 @@ def test_an_output_may_be_asked_for_again_but_not_reshaped(library):
 
 def test_capacity_grows_and_is_remembered(library):
     capacity = load(library, "Capacity")
-    assert [capacity([steps]) for steps in (256, 257, 5000, 1)] == [[256], [1024], [16384], [16384]]
+    assert [capacity([size]) for size in (MIB, MIB + 1, 9 * MIB, 1)] == [[MIB], [4 * MIB], [16 * MIB], [16 * MIB]]
     with pytest.raises(Exception, match="does not end"):
         capacity([2**63 - 1])
-    assert capacity([1]) == [16384]
-    assert load(library, "Capacity")([1]) == [256]
+    assert capacity([1]) == [16 * MIB]
+    assert load(library, "Capacity")([1]) == [MIB]
+
+
+def test_a_guess_that_memory_does_not_allow_gives_way_to_a_smaller_one(library):
+    scarce = load(library, "Scarce")
+    assert 70 * MIB <= scarce([70 * MIB, 100 * MIB])[0] <= 100 * MIB
+    assert scarce([1, 3 * MIB])[0] <= 3 * MIB
+    with pytest.raises(Exception, match="out of memory"):
+        scarce([9 * MIB, 8 * MIB])
 
 
 def test_blocks_are_aligned_and_reused(library):
@@ -210,10 +224,16 @@ def test_libraries_keep_to_their_own_kernels(tmp_path):
     assert [which([0]) for which in sessions] == [[0], [1], [0], [1]]
 
 
-def test_a_library_may_be_replaced_once_its_sessions_are_gone(tmp_path):
-    for n in range(2):
-        path = write_library(tmp_path / "kernels.so", [kernel("Which", f"OUTPUT(1); *y = {n};")])
-        assert load(path, "Which")([0]) == [n]
+@pytest.mark.parametrize("folder", [".", "{}"], ids=["relative", "absolute"])
+def test_a_library_may_be_replaced_while_its_sessions_live(tmp_path, monkeypatch, folder):
+    monkeypatch.chdir(tmp_path)
+    path, sessions = f"{folder.format(tmp_path)}/kernels.so", {}
+    for n in range(6):
+        write_library(tmp_path / "new", [kernel("Which", f"OUTPUT(1); *y = {n % 3};")]).replace(path)
+        sessions[n] = load(path, "Which")
+        assert load(path, "Which")([0]) == [n % 3]
+        sessions.pop(n - 2, None)  # which frees an inode, too
+        assert all(which([0]) == [k % 3] for k, which in sessions.items())
 
 
 def test_an_old_cpu_gets_a_narrower_variant_or_none(tmp_path):

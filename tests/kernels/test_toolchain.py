@@ -77,13 +77,13 @@ def test_exports_and_the_oldest_glibc(name, tmp_path):
 
 def test_the_library_and_the_glue_are_cached(made):
     library = build()
-    assert "glue.o" in made
+    assert "register.o" in made
     made.clear()
     assert build() == library
     assert not made
     assert build(body="") != library
     assert made
-    assert "glue.o" not in made
+    assert "register.o" not in made
 
 
 def test_a_changed_header_is_not_served_from_the_cache(monkeypatch):
@@ -114,7 +114,7 @@ def test_a_damaged_entry_is_made_again(cache):
 def test_concurrent_builds(cache):
     with ThreadPoolExecutor(4) as pool:
         assert len(set(pool.map(build, [HOST] * 4))) == 1
-    assert sorted(entry.suffix for entry in cache.iterdir()) == sorted([".o", HOST.suffix])
+    assert sorted(entry.suffix for entry in cache.iterdir()) == sorted([*[".o"] * len(toolchain.GLUE), HOST.suffix])
 
 
 def test_caches_that_cannot_be_written(tmp_path, monkeypatch):

@@ -1,12 +1,13 @@
 """The part of a kernel that runs on the host for every device: sizes, operands, memory and errors."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import reduce
 from itertools import takewhile
 
 import onnx
 
-from onnxloop.graph.symbolic import Dim, estimate, maximum, product, symbols
+from onnxloop.graph.symbolic import Dim, estimate, maximum, product, substitute, symbols
 from onnxloop.kernels.ir import CAPACITY, Block, Buffer, Check, Program, Role, Steps, buffers_in
 from onnxloop.kernels.render import Renderer, c_type
 from onnxloop.memory.liveness import Span
@@ -85,19 +86,28 @@ class Host(Renderer):
     def enter(self, program: Program) -> Block:
         """Everything up to the first statement that touches memory; returns the statements from there on."""
         self.bind_constants(program, writable=False)
-        self.known[CAPACITY] = self.define("i64", "call->capacity", "capacity")
         for symbol, (position, axis) in program.sizes.items():
             source = (
                 f"{self.known[program.inputs[position]]}[0]" if axis is None else f"call->shapes[{position}][{axis}]"
             )
             self.known[symbol] = self.define("i64", source, "n")
         self.check_shapes(program)
+        self._bind_capacity(program)
         checks = tuple(takewhile(lambda statement: isinstance(statement, Check) and not statement.loads, program.body))
         for check in checks:
             Renderer.check(self, check)  # type: ignore[arg-type]
         self.late = {buffer: position for position, buffer in enumerate(program.outputs)}
         self.allocate_outputs()
         return program.body[len(checks) :]
+
+    def _bind_capacity(self, program: Program) -> None:
+        """The caller counts in bytes: the steps of one run must not multiply with the width of the next."""
+        stacks = [buffer for buffer in buffers_in(program.body) if CAPACITY in symbols(*buffer.shape)]
+        rows = [
+            replace(stack, shape=tuple(substitute(size, {CAPACITY: 1}) for size in stack.shape)) for stack in stacks
+        ]
+        step_bytes = " + ".join(["1.0", *map(self._bytes, rows)])
+        self.known[CAPACITY] = self.define("i64", f"larger(call->capacity / ({step_bytes}), 1)", "capacity")
 
     def allocate_outputs(self) -> None:
         for buffer, position in list(self.late.items()):

@@ -14,6 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 
 import platformdirs
@@ -27,6 +28,7 @@ FLAGS = (
     *("-fPIC", "-fvisibility=hidden", "-fomit-frame-pointer", "-fno-stack-protector"),
     *("-Wno-psabi", "-Werror=implicit-function-declaration"),
 )
+GLUE, CUDA_GLUE = ("register", "reload", "operator", "run", "pool", "on_cpu"), ("driver", "on_provider")
 MOST_CACHED_BYTES = 256 << 20
 _ENTRY = re.compile(r"[0-9a-f]{64}\.\w+")  # the folder may hold the user's own files, too
 
@@ -84,8 +86,8 @@ def build_library(sources: Mapping[Variant, str], target: Target) -> bytes:
     files = native | {f"{variant.name}.c": sources[variant] for variant in variants}
     units = {variant.name: variant.flags for variant in variants}
     glue_flags = tuple(f"-DWITH_{variant.name}" for variant in variants)
-    units |= {"driver": ()} if CUDA in sources else {}
-    libraries = ["-lm", *["-ldl"] * (CUDA in sources and target.suffix == ".so")]
+    glue = [*GLUE, *CUDA_GLUE] if CUDA in sources else GLUE
+    libraries = ["-lm", *["-ldl"] * (target.suffix == ".so")]
     setting = (compiler.command[1:], compiler.version, FLAGS, target)
 
     def build(folder: Path) -> bytes:
@@ -93,15 +95,17 @@ def build_library(sources: Mapping[Variant, str], target: Target) -> bytes:
             compiler.run([*FLAGS, *flags, "-c", f"{name}.c", "-o", f"{name}.o"], folder)
             return (folder / f"{name}.o").read_bytes()
 
+        def fetch_glue(name: str) -> None:
+            made = cached((setting, native, glue_flags, name), ".o", lambda: compile_unit(name, glue_flags))
+            (folder / f"{name}.o").write_bytes(made)
+
         for name, text in files.items():
             (folder / name).write_bytes(text.encode())
-        library, objects = f"kernels{target.suffix}", [f"{name}.o" for name in ("glue", *units)]
+        library, objects = f"kernels{target.suffix}", [f"{name}.o" for name in (*glue, *units)]
         link = ["-shared", "-O2", *target.link_flags, *objects, *libraries, "-o", library]
         # Only the pool starts compilers: an interrupt in this thread would kill a driver and orphan its children.
         with ThreadPoolExecutor() as pool:
-            glue = pool.submit(cached, (setting, native, glue_flags), ".o", lambda: compile_unit("glue", glue_flags))
-            list(pool.map(compile_unit, units, units.values()))
-            (folder / "glue.o").write_bytes(glue.result())
+            list(chain(pool.map(compile_unit, units, units.values()), pool.map(fetch_glue, glue)))
             pool.submit(compiler.run, link, folder).result()
         return (folder / library).read_bytes()
 

@@ -10,7 +10,7 @@ struct Call {
     const void *const *inputs;    // dense, in row-major order
     const int64_t *const *shapes; // of the inputs, whose ranks the caller has checked
     void *constants;              // `constant_bytes` that `setup` fills and `run` only reads, aligned to 64
-    int64_t capacity;             // how many steps of a loop with an early exit there is room for
+    int64_t capacity;             // bytes for the rows of loops with an early exit; one step always fits
     void *stream;                 // CUDA kernels only
 
     // NULL on failure; an empty output is not NULL. Asking again with the same shape gives the same memory.

@@ -51,6 +51,7 @@ struct OrtApi {
         SLOT(101, void, ReleaseCustomOpDomain, OrtCustomOpDomain *);
         SLOT(132, void, ReleaseAllocator, OrtAllocator *);
         SLOT(193, OrtStatus *, KernelContext_GetGPUComputeStream, const OrtKernelContext *, void **);
+        SLOT(228, OrtStatus *, RegisterCustomOpsLibrary_V2, OrtSessionOptions *, const char *); // wide on Windows
         SLOT(274, OrtStatus *, KernelContext_ParallelFor, const OrtKernelContext *, void (*)(void *, size_t), size_t,
              size_t, void *);
         SLOT(277, OrtStatus *, KernelContext_GetScratchBuffer, const OrtKernelContext *, const OrtMemoryInfo *, size_t,

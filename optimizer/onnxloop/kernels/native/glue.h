@@ -1,0 +1,71 @@
+// The glue presents a library's kernels to ONNX Runtime as custom operators. It is compiled for the baseline CPU, with
+// WITH_<variant> defined for each variant that is linked in.
+#pragma once
+#include <stdbool.h>
+
+#include "exports.h"
+#include "ort_api.h"
+#include "pool.h"
+
+#define TRY(call) do { OrtStatus *failure = (call); if (failure) return failure; } while (0)
+
+extern const OrtApi *ort;
+extern bool has_shape_reference;
+
+static inline OrtStatus *out_of_memory(void) { return ort->CreateStatus(ORT_FAIL, "onnxloop: out of memory"); }
+
+typedef struct Backend Backend;
+
+typedef struct {
+    OrtCustomOp base;
+    const Kernel *kernel;
+    const Backend *backend;
+} Operator;
+
+// One node of one session.
+typedef struct {
+    const Kernel *kernel;
+    const Backend *backend;
+    size_t total_rank; // of the inputs
+    void *constants;
+    Pool pool;
+    void *state; // the backend's
+    Lock setup_lock;
+    atomic_bool ready;
+    _Atomic int64_t capacity, produced; // the output bytes of the run that needed this capacity
+} Instance;
+
+// One run of an instance.
+typedef struct {
+    Call call;
+    Instance *instance;
+    OrtKernelContext *context;
+    OrtStatus *status; // the first failure of ONNX Runtime itself, which says more than the kernel's message
+    int64_t produced;  // bytes of outputs
+    _Atomic int64_t largest; // request for memory
+    atomic_bool refused;     // whether one failed
+} Frame;
+
+// Where a kernel runs and gets its memory. `compute` completes the frame's call, and hands it to `run_kernel`.
+struct Backend {
+    const char *provider;
+    OrtStatus *(*create)(Instance *instance, const OrtKernelInfo *info);
+    void (*destroy)(Instance *instance);
+    void *(*acquire)(Frame *frame, int64_t bytes);
+    void (*release)(Frame *frame, void *memory);
+    const char *(*compute)(Frame *frame);
+};
+
+extern const Backend ON_CPU, ON_CUDA_PROVIDER;
+
+// operator.c
+Operator make_operator(const Kernel *kernel, const Backend *backend);
+int64_t bytes_of(const Operand *operand, const int64_t *shape);
+bool failed(Frame *frame, OrtStatus *status);
+
+// run.c
+extern const int64_t FIRST_CAPACITY;
+const char *run_kernel(Frame *frame);
+
+// reload.c: false if the library's file is still the one that was loaded.
+bool pass_to_successor(OrtSessionOptions *options, OrtStatus **status);

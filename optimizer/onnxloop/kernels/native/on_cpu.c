@@ -1,0 +1,27 @@
+// Kernels for the CPU, on ONNX Runtime's threads.
+#include <stdlib.h>
+
+#include "glue.h"
+
+static OrtStatus *create(Instance *instance, const OrtKernelInfo *info) {
+    instance->pool = (Pool){.allocate = malloc, .free = free};
+    instance->constants = pool_acquire(&instance->pool, instance, instance->kernel->constant_bytes);
+    return NULL;
+}
+
+static void destroy(Instance *instance) { pool_destroy(&instance->pool); }
+static void *acquire(Frame *frame, int64_t bytes) { return pool_acquire(&frame->instance->pool, frame, bytes); }
+static void release(Frame *frame, void *memory) { pool_release(&frame->instance->pool, memory); }
+
+static void parallel(Call *call, Task *task, void *arguments, size_t count) {
+    Frame *frame = (Frame *)call;
+    if (count == 1) task(arguments, 0);
+    else if (count) failed(frame, ort->KernelContext_ParallelFor(frame->context, task, count, 0, arguments));
+}
+
+static const char *compute(Frame *frame) {
+    frame->call.parallel = parallel;
+    return run_kernel(frame);
+}
+
+const Backend ON_CPU = {"CPUExecutionProvider", create, destroy, acquire, release, compute};
