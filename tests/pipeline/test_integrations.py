@@ -15,6 +15,7 @@ from google.protobuf import text_format
 
 import onnxloop
 from outer.outer_support import floats, outputs_of, parse
+from robust.robust_support import recurrence, with_side_file
 
 
 def needs(module):
@@ -80,6 +81,42 @@ def test_olive(folder, recipe):
     shell(recipe, folder, CI="1")  # the one setting under which Olive sends no telemetry at all
     (library,) = (folder / "build").rglob("*.kernels.*")
     assert_compiled(library.with_name("model.onnx"), library)
+
+
+@needs("olive")
+@pytest.mark.parametrize("compiles", [False, True])
+def test_olive_keeps_side_files(tmp_path, monkeypatch, compiles):
+    monkeypatch.setenv("CI", "1")
+    from olive.model import ONNXModelHandler
+    from olive.passes.olive_pass import create_pass_from_dict
+
+    from onnxloop.integrations.olive import OnnxLoop
+
+    source, model = with_side_file(tmp_path / "in"), recurrence()
+    stored, feed = onnx.load(source, load_external_data=False), {"x": floats(9, 32), "h0": floats(32)}
+    adapter = next(tensor for tensor in stored.graph.initializer if tensor.name == "u")
+    del adapter.external_data[:]
+    adapter.external_data.add(key="location", value="dummy-location.bin")  # as Olive's ExtractAdapters leaves it
+    source.write_bytes(stored.SerializeToString())
+    np.savez(source.with_name("adapter.npz"), u=onnx.numpy_helper.to_array(model.graph.initializer[0]))
+    np.savez(source.with_name("constants.npz"), h0=feed["h0"])
+    source.with_name("tokenizer.json").write_text("{}")
+    handler = ONNXModelHandler(
+        source.parent,
+        source.name,
+        model_attributes={"additional_files": [str(source.with_name("tokenizer.json"))]},
+        external_initializers_file_name="adapter.npz",
+        constant_inputs_file_name="constants.npz",
+    )
+    config = {"compile": compiles, "options": {"require_check": True}}
+    result = create_pass_from_dict(OnnxLoop, config, disable_search=True).run(handler, str(tmp_path / "out"))
+    shutil.rmtree(source.parent)
+    assert Path(result.constant_inputs_path) == tmp_path / "out/constants.npz"
+    assert (tmp_path / "out/tokenizer.json").exists() and bool(list(tmp_path.glob("out/*.kernels.*"))) == compiles
+    session = result.prepare_session(execution_providers=["CPUExecutionProvider"])
+    assert [value.name for value in session.get_inputs()] == list(feed)
+    for got, expected in zip(session.run(None, feed), outputs_of(model, feed), strict=True):
+        np.testing.assert_allclose(got, expected, atol=1e-5)
 
 
 @pytest.mark.skipif(not shutil.which("dvc"), reason="dvc is not installed")
