@@ -154,5 +154,9 @@ def _refer(tensor: TensorProto, location: str, offset: int, length: int) -> None
     tensor.ClearField("raw_data")
     tensor.ClearField("external_data")
     tensor.data_location = TensorProto.EXTERNAL
-    for key, value in {"location": location, "offset": offset, "length": length}.items():
-        tensor.external_data.add(key=key, value=str(value))
+    try:
+        for key, value in {"location": location, "offset": offset, "length": length}.items():
+            tensor.external_data.add(key=key, value=str(value))
+    except UnicodeError:
+        file = location.removeprefix(_ELSEWHERE)
+        raise OnnxloopError(f"a model cannot refer to the data file {file!r}: its path is not UTF-8") from None

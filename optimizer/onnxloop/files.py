@@ -1,7 +1,6 @@
 """Reading models, and writing them so that no half-written file is ever seen and no input is lost."""
 
 import os
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from onnxloop.errors import OnnxloopError
 from onnxloop.foreign import refuse_other_formats, require_content
 from onnxloop.limits import TOO_DEEP, require_within_limits
 from onnxloop.protos import fits_one_file
+from onnxloop.publishing import publish, staging
 
 FilePath = str | os.PathLike[str]
 
@@ -100,7 +100,7 @@ def data_path(output: Path) -> Path:
 
 
 def library_path(output: Path, suffix: str) -> Path:
-    return output.with_suffix(".kernels" + suffix)
+    return output.with_name(f"{output.name.removesuffix('.onnx')}.kernels{suffix}")
 
 
 def save_model(model: ModelProto, path: Path, side_file: bool = False) -> None:
@@ -146,56 +146,27 @@ def _may_be_converted(path: Path, source: Source) -> bool:
     return False
 
 
-def write_model(model: ModelProto, output: Path, source: Source, beside: Mapping[Path, bytes | None]) -> None:
+def write_model(model: ModelProto, output: Path, source: Source, beside: Mapping[Path, bytes | None]) -> list[Path]:
     """Write the model and the files `beside` it, all or none. None removes what an earlier run left there."""
     require_writable(output, source, list(beside))
-    with _staging(output.parent) as stage:
+    with writing_to(output.parent), staging(output.parent) as stage:
         save_model(model, stage / output.name, side_file=bool(source.data_files))
         for path, content in beside.items():
             if content is not None:
                 (stage / path.name).write_bytes(content)
-        companions = {path.name for path in (*stage.iterdir(), *beside)} - {output.name}
-        _publish(stage, output.parent, sorted(companions), output.name)
+        written = [path for path in (output, data_path(output), *beside) if (stage / path.name).exists()]
+        # Weights go with the model that is replaced. With no model there, they may be those of one that was renamed.
+        data = [data_path(output)] if data_path(output) in written or output.exists() else []
+        publish(stage, output.parent, output.name, [path.name for path in (*data, *beside)])
+    return written
 
 
 def write_texts(texts: Mapping[str, str], folder: Path) -> None:
-    with _staging(folder) as stage:
+    with writing_to(folder), staging(folder) as stage:
         for name, text in texts.items():
             (stage / name).write_text(text, encoding="utf-8")
         for name in texts:
-            _publish(stage, folder, [], name)
-
-
-def _publish(stage: Path, folder: Path, companions: Sequence[str], main: str) -> None:
-    """The main file goes last, so whoever sees it also sees what it needs. If it never does, the others go back."""
-    new = [name for name in companions if (stage / name).exists()]
-    for name in (*new, main):
-        with (stage / name).open("rb+") as stream:
-            os.fsync(stream.fileno())  # some file systems only now report that they are full
-    earlier = Path(tempfile.mkdtemp(dir=stage))
-    try:
-        for name in companions:
-            if os.path.lexists(folder / name):
-                (folder / name).replace(earlier / name)
-            if name in new:
-                (stage / name).replace(folder / name)
-        (stage / main).replace(folder / main)
-    finally:
-        if (stage / main).exists():
-            for name in companions:
-                if os.path.lexists(earlier / name):
-                    (earlier / name).replace(folder / name)
-                elif name in new and not (stage / name).exists():
-                    (folder / name).unlink()
-
-
-@contextmanager
-def _staging(folder: Path) -> Iterator[Path]:
-    """A scratch folder on the same file system, from which a rename is atomic."""
-    with writing_to(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".onnxloop-", dir=folder, ignore_cleanup_errors=True) as stage:
-            yield Path(stage)
+            publish(stage, folder, name)
 
 
 @contextmanager

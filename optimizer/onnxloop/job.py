@@ -18,7 +18,6 @@ from onnxloop.errors import OnnxloopError, RejectedError, one_line
 from onnxloop.files import (
     FilePath,
     Source,
-    data_path,
     library_path,
     read_model,
     require_writable,
@@ -37,6 +36,7 @@ from onnxloop.runtime.check import Checker
 from onnxloop.runtime.inputs import read_sample
 from onnxloop.runtime.runner import RunError
 from onnxloop.runtime.session import Feed
+from onnxloop.shapes import read_shapes
 from onnxloop.specialize import specialize
 
 Model = FilePath | ModelProto
@@ -60,6 +60,8 @@ class Job:
         require_keywords(command, options)
         self._command, self._started = command, time.perf_counter()
         self._options = {name: value for name, value in options.items() if value is not None}
+        if "shape" in self._options:
+            self._options["shape"] = read_shapes(self._options["shape"])
         self._output = None if output is None else Path(output)
         self._page = Path(self._options["html"]) if "html" in self._options else None
         self._settings, self._limits = _settings(self._options), Limits.of(self._options)
@@ -73,10 +75,11 @@ class Job:
         """The first model that is read is the subject, and the last is the original."""
         outputs = split_names(self._options.get("outputs", ()))
         source = read_model(model, outputs, self._options.get("signature"), self.pins, self._options.get("shape"))
+        inputs = replace(source, data_files=source.data_files.union(self._named("sample")))
         if self._output:
-            require_writable(self._output, source)  # before the work, not after it
+            require_writable(self._output, inputs)  # before the work, not after it
         if self._page:
-            require_writable(self._page, replace(source, converted=False))  # an earlier report may lie beside it
+            require_writable(self._page, replace(inputs, converted=False))  # an earlier report may lie beside it
         if self._output and self._page and self._output.resolve() == self._page.resolve():
             raise OnnxloopError(f"--html: {self._page} is also the output")
         if not self._sources and source.converted and fits_one_file(source.model):
@@ -143,7 +146,7 @@ class Job:
         if self._page:
             from onnxloop.report.page import render
 
-            write_texts({self._page.name: render(result)}, self._page.parent)
+            write_texts({self._page.name: render(as_shown(result))}, self._page.parent)
             result.written.append(self._page)
         result.seconds = time.perf_counter() - self._started
         if result.status != Status.OK and (self._output or result.gates):
@@ -171,19 +174,24 @@ class Job:
             write_texts(build.sources, folder)
             result.written += [folder / name for name in build.sources]
         if self._output:
-            source, data = self._sources[0], data_path(self._output)
             beside = {library_path(self._output, build.suffix): build.library} if build else {}
-            write_model(result.model, self._output, source, beside)
+            result.written[:0] = write_model(result.model, self._output, self._sources[0], beside)
             result.output, result.library_path = self._output, next(filter(beside.get, beside), None)
-            side_file = (source.data_files or not fits_one_file(result.model)) and data.exists()
-            result.written[:0] = filter(None, (self._output, data if side_file else None, result.library_path))
         elif self._command not in ("inspect", "run"):  # the caller is going to use the model
             result.model = external.in_memory(result.model)
 
     def _files_read(self) -> list[Path]:
         paths = [path for source in self._sources for path in (source.path, *sorted(source.data_files)) if path]
-        named = [self._options.get(name) for name in ("library", "sample")]
-        return paths + [Path(path) for path in named if isinstance(path, str | os.PathLike)]
+        return paths + self._named("library", "sample")
+
+    def _named(self, *options: str) -> list[Path]:
+        return [Path(path) for path in map(self._options.get, options) if isinstance(path, str | os.PathLike)]
+
+
+def as_shown(result: Result) -> Result:
+    """People copy the library's path from a report, and the system would look for a bare name on its own path."""
+    library = result.library_path
+    return replace(result, library_path=library.absolute()) if library and len(library.parts) == 1 else result
 
 
 def _compiled(model: ModelProto, settings: Settings, journal: Journal, target: str | None) -> Build:

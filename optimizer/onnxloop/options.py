@@ -23,7 +23,7 @@ class Common(TypedDict, total=False):
 class Reading(Common, total=False):
     outputs: Names
     set: Mapping[str, Any] | None
-    shape: Mapping[str, Sequence[int | str]] | None
+    shape: Mapping[str, str | Sequence[int | str | None]] | None
     signature: str | None
 
 

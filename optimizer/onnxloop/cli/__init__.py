@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import os
 import signal
 import sys
@@ -22,6 +23,8 @@ def main() -> None:
         received.append(signal.Signals(number))
         raise KeyboardInterrupt
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that its encoding lacks is spelled out, as on stderr
+        sys.stdout.reconfigure(errors="backslashreplace")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin as NumPy loads
     gc.set_threshold(50_000)  # graphs are many small objects that stay alive
     atexit.register(gc.freeze)  # a last collection would only delay the exit

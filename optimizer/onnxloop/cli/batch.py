@@ -17,6 +17,7 @@ from onnxloop import api
 from onnxloop.cli import complain
 from onnxloop.errors import OnnxloopError, RejectedError, one_line, printable
 from onnxloop.files import writing_to
+from onnxloop.job import as_shown
 from onnxloop.options import keywords_of
 from onnxloop.record import Result, Status
 from onnxloop.report import json_view, terminal
@@ -100,7 +101,7 @@ def _run_one(task: Task, several: bool) -> Status:
         if task.json:
             json_view.show(result)
         elif made:
-            terminal.show(result, titled=several)
+            terminal.show(as_shown(result), titled=several)
     if result.error:
         unwritten = "; no model was written" if made and "output" in task.options else ""
         complain(f"{prefix}{result.error}{unwritten}")

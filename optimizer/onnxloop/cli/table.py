@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxloop.errors import OnnxloopError
+from onnxloop.shapes import read_shapes
 
 
 @dataclass(frozen=True)
@@ -38,16 +39,6 @@ def _states(value: list[Any] | dict[str, Any]) -> dict[str, str]:
     return _pins(value if isinstance(value, dict) else _names(value).split(","))
 
 
-def _shapes(value: list[Any] | dict[str, Any]) -> dict[str, list[int | str]]:
-    texts = {name: _names(dims) if isinstance(dims, list) else str(dims) for name, dims in _pairs(value).items()}
-    return {
-        name: [int(dim) if dim.removeprefix("-").isdecimal() else dim for dim in map(str.strip, text.split(","))]
-        if text
-        else []
-        for name, text in texts.items()
-    }
-
-
 FLAG = Kind(bool, (bool,), "true or false")
 TEXT = Kind(str, (str,), "a string")
 PATH = Kind(Path, (str,), "a path", Path)
@@ -57,7 +48,7 @@ SIZE = Kind(str, (str, int), 'a size such as "64MB"')
 NAMES = Kind(list[str], (str, list), "a list of names", _names)
 PINS = Kind(list[str], (dict, list), "NAME=VALUE", _pins)
 STATES = Kind(list[str], (dict, list), "NAME=VALUE", _states)
-SHAPES = Kind(list[str], (dict, list), "NAME=VALUE", _shapes)
+SHAPES = Kind(list[str], (dict, list), "NAME=VALUE", _pairs)
 
 
 @dataclass(frozen=True)
@@ -68,9 +59,10 @@ class Option:
 
     def read(self, value: Any, where: str) -> Any:
         try:
-            return self.kind.parse(value)
+            parsed = self.kind.parse(value)
         except ValueError as error:
             raise OnnxloopError(f"{where}: expected {self.kind.expected}, got {error.args[0]!r}") from None
+        return read_shapes(parsed, where) if self.kind is SHAPES else parsed
 
 
 OPTIONS = {

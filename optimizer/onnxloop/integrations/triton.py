@@ -41,4 +41,5 @@ def _tensor(role: str, value: ValueInfoProto) -> str:
 
 
 def _quoted(text: str) -> str:
-    return f'"{CEscape(text.encode(), as_utf8=False)}"'
+    data = text.encode(errors="surrogateescape")  # a folder's name need not be UTF-8
+    return f'"{CEscape(data, as_utf8=False)}"'
