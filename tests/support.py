@@ -9,6 +9,7 @@ import onnxruntime as ort
 
 from onnxloop.journal import Journal, Settings
 from onnxloop.passes.pipeline import PASSES, Stage, optimize_model
+from onnxloop.runtime.compare import scales
 
 STEPS = (0, 1, 7)
 
@@ -62,8 +63,9 @@ def assert_close(got, expected):
         elif b.size == 0:  # ONNX Runtime's own shape after zero steps depends on annotations
             assert a.size == 0
         elif b.dtype.kind == "f":
-            scale = float(np.abs(b[np.isfinite(b)]).max(initial=1e-3))
-            np.testing.assert_allclose(a, b, rtol=0, atol={2: 4e-3, 4: 2e-5, 8: 1e-11}[b.itemsize] * scale, strict=True)
+            assert (a.shape, a.dtype) == (b.shape, b.dtype)
+            scale = scales(b)
+            np.testing.assert_allclose(a / scale, b / scale, rtol=0, atol={2: 4e-3, 4: 2e-5, 8: 1e-11}[b.itemsize])
         else:
             np.testing.assert_array_equal(a, b, strict=True)
 

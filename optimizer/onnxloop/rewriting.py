@@ -1,4 +1,4 @@
-"""Rewrite a model under the check: a rewrite that raises or changes results is found and left out."""
+"""Rewrite a model under the check: a rewrite that raises, changes results or costs speed is found and left out."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,12 +9,14 @@ from onnx import ModelProto
 
 from onnxloop.errors import OnnxloopError, one_line
 from onnxloop.journal import Journal, Settings
+from onnxloop.kernels.targets import host_target
 from onnxloop.limits import require_readable
 from onnxloop.passes.blocks import BLOCKS
 from onnxloop.protos import fits_one_file
 from onnxloop.record import Check, LeftOut
 from onnxloop.runtime.check import Checker
 from onnxloop.runtime.session import Program
+from onnxloop.runtime.worker import InVariant
 
 Progress = Callable[[str], None]
 
@@ -40,10 +42,15 @@ class Attempt:
     journal: Journal
     check: Check
     program: Program | None = None  # the build, staged for timing
+    slowdown: str = ""
 
     @property
-    def failed(self) -> bool:
+    def differs(self) -> bool:
         return self.check.status == "differs"
+
+    @property
+    def fault(self) -> str:
+        return self.check.reason if self.differs else self.slowdown
 
 
 class Rewriter:
@@ -65,35 +72,60 @@ class Rewriter:
 
     def checked(self, settings: Settings, checker: Checker) -> tuple[Attempt, list[LeftOut]]:
         left_out: list[LeftOut] = []
+        slow: list[LeftOut] = []
         self._progress("Rewriting")
-        while (attempt := self._attempt(settings, checker)).failed:
+        while (attempt := self._timed(_without(settings, left_out), checker)).fault:
             self._progress("Looking for the rewrite at fault")
-            fault = self._find_fault(attempt, settings, checker)
+            _discard(attempt, checker)
+            fault = self._find_fault(attempt, _without(settings, left_out), checker)
             if fault is None:
-                unchanged = Build(self._original, suffix=attempt.build.suffix)
-                check = Check("not checked", "the model is unchanged")
-                return Attempt(unchanged, Journal(), check), [LeftOut(EVERY_REWRITE, attempt.check.reason)]
+                return self._unchanged(attempt, checker)
             left_out.append(fault)
-            settings = replace(settings, skip=settings.skip | {fault.rewrite})
+            slow += [] if attempt.differs else [fault]
+        # A rewrite can look slow only because the search had left out those that complete its work.
+        for fault in slow[:-1]:
+            others = [other for other in left_out if other is not fault]
+            if (retry := self._timed(_without(settings, others), checker)).fault:
+                _discard(retry, checker)
+            else:
+                _discard(attempt, checker)
+                attempt, left_out = retry, others
         return attempt, left_out
 
+    def _unchanged(self, failure: Attempt, checker: Checker) -> tuple[Attempt, list[LeftOut]]:
+        """The outcome when no rewrite is at fault."""
+        build = Build(self._original, suffix=failure.build.suffix)
+        if failure.differs:
+            check = Check("not checked", "the model is unchanged")
+            return Attempt(build, Journal(), check), [LeftOut(EVERY_REWRITE, failure.fault)]
+        check = checker.compare(checker.deployed)
+        note = f"the model is unchanged, since no single rewrite explains that {failure.fault}"
+        return Attempt(build, Journal(), replace(check, notes=[*check.notes, note]), checker.deployed), []
+
     def _find_fault(self, failure: Attempt, settings: Settings, checker: Checker) -> LeftOut | None:
-        """Bisect for the first rewrite whose addition breaks the result; None if it is broken without any."""
+        """Bisect for the first rewrite whose addition spoils the result; None if it is spoilt without any."""
         # In the order in which they fired, a rewrite comes after those that only prepared the ground for it.
         # One that raised may have recorded nothing, so the others follow.
         names = dict.fromkeys([*failure.journal.rewrites_done(), *self._names])
         suspects = [name for name in names if name in self._names and name not in settings.skip]
+        judge = self._attempt if failure.differs else self._timed
         good, bad = -1, len(suspects)  # how many suspects may run
         while bad - good > 1:
             middle = (good + bad) // 2
-            attempt = self._attempt(replace(settings, skip=settings.skip.union(suspects[middle:])), checker)
-            if attempt.program:
-                checker.discard(attempt.program)
-            if attempt.failed:
+            attempt = judge(replace(settings, skip=settings.skip.union(suspects[middle:])), checker)
+            _discard(attempt, checker)
+            if attempt.fault and attempt.differs == failure.differs:
                 bad, failure = middle, attempt
             else:
                 good = middle
-        return LeftOut(suspects[bad - 1], failure.check.reason) if bad else None
+        return LeftOut(suspects[bad - 1], failure.fault) if bad else None
+
+    def _timed(self, settings: Settings, checker: Checker) -> Attempt:
+        attempt = self._attempt(settings, checker)
+        # A time on this CPU would say nothing about a result for CUDA or for another platform.
+        if attempt.differs or not (attempt.program and attempt.build.runs_here and settings.device == "cpu"):
+            return attempt
+        return replace(attempt, slowdown=checker.slowdown(attempt.program))
 
     def _build(self, settings: Settings, journal: Journal) -> Build:
         build = self._builder(self._original, settings, journal)
@@ -106,9 +138,8 @@ class Rewriter:
         if attempt.check.status != "passed" or BLOCKS not in attempt.journal.rewrites_done():
             return attempt
         rehearsal = self._compared(replace(settings, rehearsal=True), checker)
-        if rehearsal.program:
-            checker.discard(rehearsal.program)
-        if rehearsal.failed:
+        _discard(rehearsal, checker)
+        if rehearsal.differs:
             return replace(attempt, check=replace(rehearsal.check, reason=f"in blocks, {rehearsal.check.reason}"))
         return attempt
 
@@ -129,7 +160,8 @@ class Rewriter:
         if (flaw := _flaw(build.model)) and not self._original_flaw:
             return Attempt(build, journal, Check("differs", f"the result is not valid ONNX: {flaw}"))
         program = checker.stage(build.model, build.library if build.runs_here else None, build.suffix)
-        check = checker.compare(*dict.fromkeys([replace(program, library=None), program]))
+        program, *others = _ways_to_run(program)
+        check = checker.compare(program, *others)
         if build.library and not build.runs_here:
             check = replace(check, notes=[*check.notes, "the library is for another platform and was not run"])
         if settings.device == "cuda":
@@ -145,6 +177,25 @@ class Rewriter:
         """Asked only after something failed: ONNX Runtime runs many models that the ONNX checker refuses."""
         if flaw := _flaw(self._original, strictly):
             raise OnnxloopError(f"the model is not valid ONNX: {flaw}")
+
+
+def _ways_to_run(program: Program) -> list[Program]:
+    """Without its library, and with it in each instruction set; on one thread and on two. The usual way is first."""
+    ways = [program]
+    if program.library and (target := host_target()):
+        # One that this CPU lacks gives way to the next.
+        ways = [InVariant(**vars(program), variant=variant.name) for variant in target.variants]
+    threaded = [replace(way, threads=threads) for way in ways for threads in (1, 2)]
+    return [*threaded, replace(program, library=None)] if program.library else threaded
+
+
+def _without(settings: Settings, left_out: list[LeftOut]) -> Settings:
+    return replace(settings, skip=settings.skip | {fault.rewrite for fault in left_out})
+
+
+def _discard(attempt: Attempt, checker: Checker) -> None:
+    if attempt.program:
+        checker.discard(attempt.program)
 
 
 def _flaw(model: ModelProto, strictly: bool = False) -> str:

@@ -12,6 +12,7 @@ from gradient_support import compiled_session, is_real
 from onnxloop.gradient import differentiate
 from onnxloop.journal import Journal, Settings
 from onnxloop.passes.pipeline import optimize_model
+from onnxloop.runtime.compare import scales
 from support import session
 
 ROOTS = [Path(__file__).parents[2] / "models", *filter(None, [os.environ.get("ONNXLOOP_WORKLOADS")])]
@@ -41,5 +42,5 @@ def test_matches_pytorch(folder, mode, checkpoint, tmp_path):
     for name, gradient in zip(names, runner.run(None, feed)[len(outputs) :], strict=True):
         got = recordings.summary(gradient)
         expected, recorded = recorded[: len(got)], recorded[len(got) :]
-        np.testing.assert_allclose(got, expected, rtol=0, atol=1e-4 * expected[0], err_msg=name)
+        assert (np.abs(got - expected) <= 1e-4 * np.minimum(scales(expected), expected[0])).all(), name
     assert not recorded.size

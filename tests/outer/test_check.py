@@ -1,5 +1,6 @@
 """The check finds a faulty rewrite, and raises no false alarm."""
 
+import re
 import subprocess
 import sys
 
@@ -10,8 +11,10 @@ from outer_support import become, floats, install_passes, parse, running_sum, sw
 
 import onnxloop
 from onnxloop import OnnxloopError
-from onnxloop.runtime.check import Noise
-from onnxloop.runtime.compare import distance
+from onnxloop.kernels.targets import host_target
+from onnxloop.runtime.compare import Noise, distance
+from onnxloop.runtime.runner import Runner
+from support import assert_close
 
 
 def left_out(result):
@@ -136,14 +139,96 @@ def test_chaos_excuses_rounding_but_not_a_fault(monkeypatch):
     install_passes(monkeypatch, regroups=become(regrouped), wrong=swap("Sigmoid", "HardSigmoid"))
     result = onnxloop.optimize(logistic_map("p = Mul(rate, s) so = Mul(p, rest)"))
     assert left_out(result) == ["wrong"]
-    assert "ill-conditioned" in result.check.notes[0]
+    (note,) = result.check.notes
+    assert re.search(r"ill-conditioned: it is off by \d.* moves the original by \d", note)
 
 
 def test_chaos_excuses_only_as_many_elements_as_it_moves():
     chaos, rounding = Noise(distance=5000, strays=30), Noise(distance=3, strays=30)
-    assert chaos.explains(1e9, 40)
-    assert not chaos.explains(1e9, 300)
-    assert not rounding.explains(1e9, 1)
+    assert chaos.explains(np.full(40, 1e9)) and rounding.explains(np.full(40, 5))
+    assert not chaos.explains(np.full(300, 1e9)) and not rounding.explains(np.full(300, 5))
+    assert not rounding.explains(np.array([1e9])) and not chaos.explains(np.array([np.inf]))
+
+
+@pytest.mark.parametrize("masked", [1, 50, 99])
+@pytest.mark.parametrize("mask", [-1e4, -1e9, np.finfo(np.float32).min])
+def test_a_mask_widens_no_tolerance(mask, masked):
+    x, added = floats(100), np.float32([mask] * masked + [0] * (100 - masked))
+    right, wrong = np.tanh(x) + added, np.float32(1.01) * np.tanh(x) + added
+    assert distance(np.nextafter(right, np.float32(0)), right) <= 1 < distance(wrong, right)
+    with pytest.raises(AssertionError):
+        assert_close([wrong], [right])
+
+
+def test_a_fault_beside_a_mask_is_found(monkeypatch):
+    text = "g (float[N,2] x) => (float[N,2] y) <float[2] mask = {0, -1e9}> { t = Tanh(x) y = Add(t, mask) }"
+    install_passes(monkeypatch, wrong=swap("Tanh", "Sin"))
+    assert left_out(onnxloop.optimize(parse(text))) == ["wrong"]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = RandomNormalLike(x)",
+        "y = Slice(x, zero, zero)",
+        "nought = Sub(x, x) y = Div(nought, nought)",
+    ],
+)
+def test_without_a_value_to_compare_nothing_is_checked(body):
+    check = onnxloop.optimize(parse(f"g (float[N] x) => (float[M] y) <int64[1] zero = {{0}}> {{ {body} }}")).check
+    assert check.status == "not checked" and "no value was compared" in check.reason
+
+
+NOISY = """g (float[N] x, float[2] scales) => (float[N] y) {
+    loudness, gain = Split <num_outputs = 2> (scales)
+    draw = RandomNormalLike(x) noise = Mul(draw, loudness)
+    t = Tanh(x) signal = Mul(t, gain) y = Add(signal, noise)
+}"""
+
+
+@pytest.mark.parametrize("sample", [None, {"scales": [0, 1]}, {"scales": [0.6, 1]}])
+def test_a_random_output_is_compared_where_it_is_repeatable(monkeypatch, sample):
+    install_passes(monkeypatch, good=mark, wrong=swap("Tanh", "Sin"))
+    result = onnxloop.optimize(parse(NOISY), sample=sample)
+    assert (left_out(result), result.check.status) == (["wrong"], "passed")
+
+
+def test_an_output_that_repeats_by_luck_raises_no_alarm(monkeypatch):
+    install_passes(monkeypatch, good=mark)
+    monkeypatch.setattr("onnxloop.runtime.probes.MOST_REPEATS", 0)
+    model = parse("g (float[N] x) => (float y) <float p = {0.5}> { u = RandomUniformLike(p) y = Round(u) }")
+    assert not onnxloop.optimize(model).left_out
+
+
+def test_a_sample_for_a_model_that_does_not_load_is_refused():
+    with pytest.raises(OnnxloopError, match=r"--sample: .* cannot load .*Tick"):
+        onnxloop.optimize(parse("g (float[2] x) => (float[2] y) { y = other.Tick(x) }"), sample={"x": floats(2)})
+
+
+def spoil(monkeypatch, wrong):
+    """Add 1 to the outputs of each program for which `wrong` holds."""
+    run = Runner.run
+
+    def spoilt(runner, program, feed, timeout):
+        outputs, seconds = run(runner, program, feed, timeout)
+        return [output + wrong(program) for output in outputs], seconds
+
+    monkeypatch.setattr(Runner, "run", spoilt)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_kernels_run_on_two_threads_and_in_the_narrowest_variant(monkeypatch, threads):
+    narrowest = host_target().variants[-1].name
+    spoil(monkeypatch, lambda program: (getattr(program, "variant", ""), program.threads) == (narrowest, threads))
+    (fault,) = onnxloop.compile(running_sum()).left_out
+    assert fault.rewrite == "kernels" and f"with its library in {narrowest}" in fault.reason
+
+
+def test_a_portable_result_runs_on_two_threads(monkeypatch):
+    install_passes(monkeypatch, races=mark)
+    spoil(monkeypatch, lambda program: program.threads == 2 and onnx.load(program.path).doc_string == "marked")
+    (fault,) = onnxloop.optimize(running_sum()).left_out
+    assert fault.rewrite == "races" and "on 2 threads" in fault.reason
 
 
 def test_a_script_needs_no_main_guard(tmp_path):
@@ -156,7 +241,9 @@ def test_a_script_needs_no_main_guard(tmp_path):
 @pytest.mark.parametrize(
     ("got", "expected", "same"),
     [
-        (np.float32([100.01, 0]), np.float32([100, 0.01]), True),
+        (np.float32([10.001, 9, 0]), np.float32([10, 9, 0.001]), True),
+        (np.float32([100, 0]), np.float32([100, 0.01]), False),
+        (np.float32([5, -1e9]), np.float32([0, -1e9]), False),
         (np.float32([100.03, 0]), np.float32([100, 0]), False),
         (np.float64([1 + 1e-8]), np.float64([1]), False),
         (np.float32([np.nan, np.inf]), np.float32([np.nan, np.inf]), True),

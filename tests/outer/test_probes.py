@@ -1,5 +1,9 @@
 """The search for valid inputs, and the child process that it runs in."""
 
+import sys
+from dataclasses import replace
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
@@ -8,6 +12,7 @@ from outer_support import floats, parse, running_sum
 from onnxloop.runtime.check import Checker
 from onnxloop.runtime.runner import RunError, Runner
 from onnxloop.runtime.session import Program
+from onnxloop.runtime.worker import Stopwatch
 
 
 def feeds_for(model, sample=None):
@@ -35,6 +40,36 @@ def test_unnamed_dimensions_that_must_agree_vary_together():
 def test_a_minimum_size_is_found():
     feeds = feeds_for("g (float[B,1,N] x) => (float[B,1,?] y) { y = MaxPool <kernel_shape = [400]> (x) }")
     assert feeds[0]["x"].shape[2] >= 400
+
+
+def decoder(total):
+    return f"""g (float[B,new] x, float[B,past] cache, float[B,"{total}"] mask) => (float[?,?] y) {{
+        all = Concat <axis = 1> (cache, x) pair = Concat <axis = 0> (all, mask) y = Tanh(pair)
+    }}"""
+
+
+def test_a_dimension_follows_the_formula_that_names_it():
+    lengths = {(feed["cache"].shape[1], feed["x"].shape[1]) for feed in feeds_for(decoder("past + new"))}
+    assert {0, 1, 67} <= {past for past, _ in lengths} and {1, 67} <= {new for _, new in lengths}
+
+
+@pytest.mark.parametrize("total", ["total", "past + 1", "past - new * 100", "past / 0", "exit(1) + 1"])
+def test_a_total_length_is_found_whatever_it_is_called(total):
+    assert feeds_for(decoder(total))
+
+
+def test_a_sample_may_break_its_names():
+    model = 'g (float[N] a, float[N] b, float["N + 1"] c) => (float[?] y) { y = Concat <axis = 0> (a, b, c) }'
+    first, *others = feeds_for(model, {"a": floats(4), "b": floats(0), "c": floats(9)})
+    assert others and [len(value) for value in first.values()] == [4, 0, 9]
+
+
+def test_the_time_of_one_thread_leaves_out_waiting(monkeypatch):
+    monkeypatch.setattr("time.thread_time", iter([1, 4, 10, 12]).__next__)
+    watch, program = Stopwatch(list), Program(Path())
+    watch(), watch()
+    assert watch.reading(program, elapsed=9) == (9 if sys.platform == "win32" else 2)
+    assert watch.reading(replace(program, threads=2), elapsed=9) == 9
 
 
 def test_an_integer_takes_the_values_that_it_is_compared_with():

@@ -112,6 +112,15 @@ def test_the_check_has_a_memory_limit(monkeypatch):
     assert verdict.status == "not checked" and "alloc" in verdict.reason
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only there is the memory limited")
+def test_a_result_is_not_blamed_for_the_memory_that_the_check_holds(monkeypatch):
+    text = "g (float x) => (float y) { a = Expand(x, shape) y = ReduceMax<keepdims = 0>(a) }"
+    monkeypatch.setattr(check, "WORKING_BYTES", 1 << 30)
+    with check.Checker(model := parse(text, shape=[2**27]), {}) as checker:
+        assert checker.compare(checker.stage(model)).notes == []
+        assert "alloc" in checker.compare(checker.stage(parse(text, shape=[2**30]))).reason
+
+
 def test_vast_inputs_and_outputs_are_not_checked(monkeypatch):
     verdict = onnxloop.optimize(parse("g (float[1000000,1000000] x) => (float[A,B] y) { y = Sin(x) }")).check
     assert verdict.status == "not checked" and "1,000,000,000,000 elements" in verdict.reason

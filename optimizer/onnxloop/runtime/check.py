@@ -1,56 +1,51 @@
 """Compare models with an original, on inputs that the original accepts, and time them."""
 
-import math
+import re
 import shutil
 import tempfile
 from contextlib import ExitStack, suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
-from onnx import ModelProto, NodeProto
+from onnx import ModelProto
 
+from onnxloop.errors import OnnxloopError
 from onnxloop.external import bytes_of
 from onnxloop.files import SCRATCH, library_path, save_to_run, writing_to
-from onnxloop.protos import names_of, nested_nodes, nodes_behind, stored_tensors
+from onnxloop.protos import names_of, nested_nodes, stored_tensors
 from onnxloop.record import Check, Timing
-from onnxloop.runtime.compare import describe_difference, distance, nudge, strays
+from onnxloop.runtime.compare import Noise, describe_difference, describe_distance, distance, errors, has_values, nudge
 from onnxloop.runtime.inputs import describe
 from onnxloop.runtime.probes import Probe, Search
+from onnxloop.runtime.randomness import random_outputs
 from onnxloop.runtime.runner import CrashError, Limits, RunError, Runner
 from onnxloop.runtime.session import Feed, Program
-from onnxloop.runtime.worker import size_of
+from onnxloop.runtime.worker import InVariant, size_of
 
 MOST_NODES_TO_OPTIMIZE = 10_000  # ONNX Runtime's optimizer takes 10 s on 50,000 nodes
 NUDGES_IN_ULPS = (1, 1, 2, 4)
-NOISE_FACTOR = 4  # a rewrite rounds differently at every step; a nudge only at the inputs
-CHAOTIC_DISTANCE = 500  # in tolerances: for float32, a tenth of the largest value
 CRASH_ROUNDS = 3
+REDRAWS = 8
 LONGEST_TIMED_SECONDS = 0.15
+LEAST_SPEEDUP = 0.8
+LEAST_LOSS_MS = 0.03  # less is the fixed cost of a few nodes, and within what two sessions of one model differ by
+RACE_SECONDS = (0.03, 0.15, 0.3, 0.3)  # a result is slower if it loses all of these
 WORKING_BYTES, COPIES_OF_WEIGHTS, MOST_OUTPUT_BYTES = 4 << 30, 8, 256 << 20
 SAMPLE_FACTOR = 4  # a sample is real input, which may be large for a reason
-RANDOM_OPERATORS = {
-    "Bernoulli",
-    "Multinomial",
-    "RandomNormal",
-    "RandomNormalLike",
-    "RandomUniform",
-    "RandomUniformLike",
-}
+RESULT_FACTOR = 2  # the original may have come close to the limit
+_NO_MEMORY = re.compile("it fails: .*(alloc|memory)", re.IGNORECASE)
 
 
-class Noise(NamedTuple):
-    """How far one of the original's outputs moves when its inputs change in the last place, and how much of it."""
+@dataclass
+class Findings:
+    """What a comparison has seen, short of a difference."""
 
-    distance: float = 0.0
-    strays: float = 0.0
-
-    def explains(self, apart: float, stray: float) -> bool:
-        """Chaotic elements can land anywhere, so for those only their number says anything."""
-        chaotic = self.distance >= CHAOTIC_DISTANCE and stray <= NOISE_FACTOR * self.strays < math.inf
-        return chaotic or apart <= NOISE_FACTOR * self.distance
+    notes: dict[object, str] = field(default_factory=dict)  # by subject, so that each is given once
+    worst: dict[str, float] = field(default_factory=dict)  # the distance of each ill-conditioned output
+    has_values: bool = False
 
 
 class Checker:
@@ -61,15 +56,19 @@ class Checker:
     ) -> None:
         """Models run on `device`, except the reference: that is always the original on the CPU."""
         self._original, self._sample, self._threads, self._device = original, sample, threads, device
+        # A CUDA context reserves far more memory than it uses.
+        self._limits = _limits(original, sample) if device == "cpu" else None
         with ExitStack() as cleanup:
             with writing_to(SCRATCH):
                 self._scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="onnxloop-")))
-            # A CUDA context reserves far more memory than it uses.
-            self._runner = cleanup.enter_context(Runner(_limits(original, sample) if device == "cpu" else None))
+            self._child = cleanup.enter_context(ExitStack())
+            self._runner = self._child.enter_context(Runner(self._limits))
             self.deployed = replace(self.stage(original), library=library)
             self._cleanup = cleanup.pop_all()
         self._reference = replace(self.deployed, optimized=False, device="cpu")
-        self._unsafe: set[int] = set()  # the probes on which the original has crashed since they were found
+        self._unsafe: set[Probe] = set()  # those on which the original has crashed since they were found
+        self._noises: dict[Probe, list[Noise]] = {}
+        self._alone: Program | None = None  # the one for which the child process was last replaced
         self.obstacle = ""  # why there are no probes
 
     def __enter__(self) -> Self:
@@ -91,9 +90,7 @@ class Checker:
         return Program(path, kernels, optimized, self._threads, self._device, data_folder=data_folder, frugal=frugal)
 
     def discard(self, program: Program) -> None:
-        for library in {None, program.library}:
-            for optimized in (False, True):
-                self._runner.unload(replace(program, library=library, optimized=optimized))
+        self._unload(program)
         shutil.rmtree(program.path.parent, ignore_errors=True)
 
     @cached_property
@@ -102,25 +99,34 @@ class Checker:
             self._runner.load(self._reference)
         except RunError as error:
             self.obstacle = f"ONNX Runtime cannot load the model: {error}"
+            if self._sample:
+                raise OnnxloopError(f"--sample: {self.obstacle}") from error
             return []
         try:
-            return Search(self._original.graph, self._sample, self._runner, self._reference).probes()
+            return Search(self._original, self._sample, self._runner, self._reference).probes()
         except RunError as error:
             self.obstacle = str(error)
             return []
 
     def compare(self, *programs: Program) -> Check:
+        """The first program stays loaded, to be timed."""
         if not self.probes:
             return Check("not checked", self.obstacle)
-        notes = [f"output {name!r} is random: its values were not compared" for name in self._random_outputs]
+        findings = Findings()
         for program in programs:
-            for probe in self.probes:
-                if difference := self._difference(program, probe, notes):
-                    how = " with its library" if program.library else ""
-                    return Check("differs", f"on {describe(probe.feed)}{how}, {difference}", len(self.probes))
-        if not (compared := len(self.probes) - len(self._unsafe)):
-            return Check("not checked", notes[-1])
-        return Check("passed", "", compared, list(dict.fromkeys(notes)))
+            difference = self._first_difference(program, findings)
+            if self._was_crowded(program, difference):
+                self._make_room(program)
+                difference = self._first_difference(program, findings)
+            if difference or program != programs[0]:
+                self._unload(program)
+            if difference:
+                return Check("differs", difference, len(self.probes))
+        notes = [*self._random_notes(), *findings.notes.values()]
+        if not findings.has_values:
+            cause = "; ".join(notes) or "the outputs are empty or NaN on every input that was found"
+            return Check("not checked", f"no value was compared: {cause}")
+        return Check("passed", "", len(self.probes) - len(self._unsafe), notes)
 
     def time(self, program: Program, seconds: float, against_original: bool = True) -> Timing:
         """Time on the sample, or else on the heaviest probe that is still quick. Raises RunError."""
@@ -129,81 +135,141 @@ class Checker:
         quick = [probe for probe in self.probes if probe.seconds < LONGEST_TIMED_SECONDS]
         probe = self.probes[0] if self._sample or not quick else max(quick, key=lambda probe: probe.seconds)
         programs = [self.deployed, program] if against_original else [program]
-        times = self._runner.race(programs, probe.feed, seconds, seconds + _patience(probe))
+        times = self._runner.race(programs, probe.feed, seconds, seconds + 2 * probe.patience)
         optimized = all(program.optimized for program in programs)
         return Timing(describe(probe.feed), self._threads, times[0] if against_original else None, times[-1], optimized)
 
-    def _difference(self, program: Program, probe: Probe, notes: list[str]) -> str:
-        difference = "" if id(probe) in self._unsafe else self._plain_difference(program, probe, notes)
-        if id(probe) in self._unsafe:
-            notes.append(f"on {describe(probe.feed)} the original can crash ONNX Runtime: nothing was compared")
+    def slowdown(self, program: Program) -> str:
+        """How much slower than the original the program is, if it is so every time, and by more than noise."""
+        for number, seconds in enumerate(RACE_SECONDS):
+            if number > 1:  # a session can be unlucky in where its memory lies
+                self._unload(program)
+                self._unload(self.deployed)
+            try:
+                timing = self.time(program, seconds)
+            except RunError:
+                return ""  # whether it runs is for the comparison to say
+            assert timing.before_ms is not None
+            if timing.before_ms >= min(LEAST_SPEEDUP * timing.after_ms, timing.after_ms - LEAST_LOSS_MS):
+                return ""
+        return f"on {timing.inputs}, the result ran at {timing.speedup:.2f}x the speed of the original"
+
+    def _unload(self, program: Program) -> None:
+        for optimized in (False, True):
+            self._runner.unload(replace(program, optimized=optimized))
+
+    def _was_crowded(self, program: Program, difference: str) -> bool:
+        """Other sessions count toward the limit on memory, so a result is only blamed in a process of its own."""
+        return bool(self._limits and _NO_MEMORY.search(difference)) and program != self._alone
+
+    def _make_room(self, program: Program) -> None:
+        assert self._limits
+        self._child.close()
+        limits = self._limits._replace(memory=RESULT_FACTOR * self._limits.memory)
+        self._runner, self._alone = self._child.enter_context(Runner(limits)), program
+
+    def _random_notes(self) -> list[str]:
+        notes = []
+        for index, name in enumerate(names_of(self._original.graph.output)):
+            if count := sum(index in probe.random for probe in self.probes):
+                repeats = any(index not in probe.random and has_values(probe.expected[index]) for probe in self.probes)
+                where = f" on {count} of the sets of inputs" if repeats else ""
+                notes.append(f"output {name!r} is random: its values were not compared{where}")
+        return notes
+
+    def _first_difference(self, program: Program, findings: Findings) -> str:
+        for probe in self.probes:
+            if difference := self._difference(program, probe, findings):
+                return f"on {describe(probe.feed)}{_manner(program)}, {difference}"
+        return ""
+
+    def _difference(self, program: Program, probe: Probe, findings: Findings) -> str:
+        difference = "" if probe in self._unsafe else self._plain_difference(program, probe, findings)
+        if probe in self._unsafe:
+            note = f"on {describe(probe.feed)} the original can crash ONNX Runtime: nothing was compared"
+            findings.notes[probe] = note
             return ""
-        if difference and program.optimized and self._plain_difference(self.deployed, probe, []):
-            notes.append("ONNX Runtime's own optimizations break the original on some inputs; they were off for those")
-            return self._plain_difference(replace(program, optimized=False), probe, notes)
+        if not difference or self._was_crowded(program, difference):
+            return difference
+        if program.optimized and self._plain_difference(self.deployed, probe, Findings()):
+            note = "ONNX Runtime's own optimizations break the original on some inputs; they were off for those"
+            findings.notes[note] = note
+            return self._plain_difference(replace(program, optimized=False), probe, findings)
         return difference
 
-    def _plain_difference(self, program: Program, probe: Probe, notes: list[str]) -> str:
+    def _plain_difference(self, program: Program, probe: Probe, findings: Findings) -> str:
         try:
-            outputs, _ = self._runner.run(program, probe.feed, _patience(probe))
+            outputs, _ = self._runner.run(program, probe.feed, probe.patience)
         except RunError as error:
             if isinstance(error, CrashError):
                 self._try_to_crash_original(probe)
             return f"it fails: {error}"
         if len(outputs) != len(probe.expected):
             return f"it has {len(outputs)} outputs instead of {len(probe.expected)}"
-        noise: list[Noise] = []
         for index, name in enumerate(names_of(self._original.graph.output)):
             got, expected = outputs[index], probe.expected[index]
-            if name in self._random_outputs:
-                if _kind(got) == _kind(expected):
-                    continue
-            elif (apart := distance(got, expected)) <= 1:
-                continue
-            elif _kind(got) == _kind(expected):
-                noise = noise or self._noise(probe)
-                if noise[index].explains(apart, strays(got, expected)):
-                    notes.append(f"output {name!r} is ill-conditioned: rounding its inputs moves the original as far")
-                    continue
-            return f"output {name!r} {describe_difference(got, expected)}"
+            if index not in probe.random and distance(got, expected) <= 1:
+                findings.has_values = findings.has_values or has_values(expected)
+            elif _kind(got) != _kind(expected) or not (
+                index in probe.random
+                or self._is_chance(program, probe, index)
+                or self._is_rounding(got, probe, index, findings)
+            ):
+                return f"output {name!r} {describe_difference(got, expected)}"
         return ""
+
+    def _is_chance(self, program: Program, probe: Probe, index: int) -> bool:
+        """A random output with few likely values can repeat by luck. Then another draw tells."""
+        for _ in range(REDRAWS if index in self._random_outputs else 0):
+            with suppress(RunError):
+                ours, theirs = (self._runner.run(p, probe.feed, probe.patience)[0] for p in (program, self._reference))
+                if distance(theirs[index], probe.expected[index]) > 0 or distance(ours[index], theirs[index]) <= 1:
+                    return True
+        return False
+
+    def _is_rounding(self, got: Any, probe: Probe, index: int, findings: Findings) -> bool:
+        name, expected, noise = (
+            self._original.graph.output[index].name,
+            probe.expected[index],
+            self._noise(probe)[index],
+        )
+        if not noise.explains(apart := errors(got, expected)):
+            return False
+        findings.has_values |= not noise.chaotic
+        if apart.max() > findings.worst.get(name, 0):
+            findings.worst[name] = apart.max()
+            findings.notes["rounding", name] = (
+                f"output {name!r} is ill-conditioned: it is off by {describe_distance(apart.max(), expected)}, and"
+                f" rounding its inputs moves the original by {describe_distance(noise.distance, expected)}"
+            )
+        return True
 
     def _try_to_crash_original(self, probe: Probe) -> None:
         """ONNX Runtime reads stale memory on some inputs, so whether it crashes depends on what it ran before."""
         for earlier in self.probes * CRASH_ROUNDS:
             with suppress(RunError):
-                self._runner.run(self._reference, earlier.feed, _patience(earlier))
+                self._runner.run(self._reference, earlier.feed, earlier.patience)
                 try:
-                    self._runner.run(self._reference, probe.feed, _patience(probe))
+                    self._runner.run(self._reference, probe.feed, probe.patience)
                 except CrashError:
-                    self._unsafe.add(id(probe))
+                    self._unsafe.add(probe)
                     return
 
     def _noise(self, probe: Probe) -> list[Noise]:
-        noise, random = [Noise()] * len(probe.expected), np.random.default_rng(0)
-        for ulps in NUDGES_IN_ULPS:
-            feed = {name: nudge(value, ulps, random) for name, value in probe.feed.items()}
-            with suppress(RunError):
-                outputs, _ = self._runner.run(self._reference, feed, _patience(probe))
-                noise = [
-                    Noise(max(known.distance, distance(*pair)), max(known.strays, strays(*pair)))
-                    for known, *pair in zip(noise, outputs, probe.expected, strict=True)
-                ]
-        return noise
+        if probe not in self._noises:
+            runs, random = [], np.random.default_rng(0)
+            for ulps in NUDGES_IN_ULPS:
+                feed = {name: nudge(value, ulps, random) for name, value in probe.feed.items()}
+                with suppress(RunError):
+                    runs.append(self._runner.run(self._reference, feed, probe.patience)[0])
+            self._noises[probe] = [
+                Noise.of(nudged, first) for first, *nudged in zip(probe.expected, *runs, strict=True)
+            ]
+        return self._noises[probe]
 
     @cached_property
-    def _random_outputs(self) -> list[str]:
-        graph, functions = self._original.graph, self._original.functions
-        drawing = set(RANDOM_OPERATORS)
-        if any(_draws(node, drawing) for function in functions for node in nested_nodes(function.node)):
-            drawing |= {function.name for function in functions}
-        if not any(_draws(node, drawing) for node in nested_nodes(graph.node)):
-            return []
-        return [
-            name
-            for name in names_of(graph.output)
-            if any(_draws(node, drawing) for node in nested_nodes(nodes_behind(graph, [name])))
-        ]
+    def _random_outputs(self) -> frozenset[int]:
+        return random_outputs(self._original)
 
 
 def suits_optimizer(model: ModelProto) -> bool:
@@ -216,13 +282,11 @@ def _limits(model: ModelProto, sample: Feed) -> Limits:
     return Limits(factor * WORKING_BYTES + COPIES_OF_WEIGHTS * data, factor * MOST_OUTPUT_BYTES)
 
 
-def _draws(node: NodeProto, drawing: set[str]) -> bool:
-    return node.op_type in drawing or (node.op_type == "Dropout" and len(node.input) > 2)  # it has a training mode
+def _manner(program: Program) -> str:
+    library = " with its library" if program.library else ""
+    variant = f" in {program.variant}" if isinstance(program, InVariant) else ""
+    return library + variant + (f" on {program.threads} threads" if program.threads > 1 else "")
 
 
 def _kind(value: Any) -> tuple[type, Any]:
     return type(value), getattr(value, "dtype", None)
-
-
-def _patience(probe: Probe) -> float:
-    return math.ceil(10 + 50 * probe.seconds)

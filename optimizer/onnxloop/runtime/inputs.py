@@ -14,11 +14,14 @@ from onnx import GraphProto, TypeProto, helper
 from onnxloop.errors import OnnxloopError
 from onnxloop.files import FilePath
 from onnxloop.protos import dims_of, names_of
+from onnxloop.runtime.formulas import Formula
 from onnxloop.runtime.session import Feed
 
 Sample = FilePath | Mapping[str, Any]
+Element = tuple[str, int]  # an input, and a position in it
 
 MOST_FREE_ELEMENTS, MOST_ELEMENTS = 1 << 22, 1 << 26  # in one generated input
+MOST_FACTORS = 8
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,8 @@ class Recipe:
     flags: bool = True  # the value of boolean inputs of one element
     optionals: bool = True  # whether optional inputs are given
     overrides: bool = False  # whether inputs that have a default value are given
+    derived: bool = True  # whether a dimension that is named by a formula follows it
+    zeros: frozenset[Element] = frozenset()
 
     def resized(self, knobs: list[Knob], size: int) -> "Recipe":
         return replace(self, sizes={**self.sizes, **dict.fromkeys(knobs, size)})
@@ -58,31 +63,67 @@ class Inputs:
         self._types = {value.name: value.type for value in graph.input}
         self._defaults = set(names_of(graph.initializer)) - set(sample)
         self.knobs_by_input = [list(dict.fromkeys(_knobs(name, kind))) for name, kind in self._types.items()]
-        self.knobs = list(dict.fromkeys(knob for knobs in self.knobs_by_input for knob in knobs))
+        declared = list(dict.fromkeys(knob for knobs in self.knobs_by_input for knob in knobs))
+        self.sample_sizes = self._sample_sizes()
+        self.formulas = self._formulas(declared)
+        terms = [Knob(name) for formula in self.formulas.values() for name in formula.names]
+        self.knobs = list(dict.fromkeys(declared + terms))
 
-    def sample_sizes(self) -> dict[Knob, int]:
+    def _sample_sizes(self) -> dict[Knob, int]:
         sizes: dict[Knob, int] = {}
         for name, value in self.sample.items():
             if isinstance(value, np.ndarray):
                 pairs = zip(_shape(name, self._types[name]), value.shape, strict=False)
-                sizes |= {dim: size for dim, size in pairs if isinstance(dim, Knob)}
+                sizes |= {dim: max(size, sizes.get(dim, 0)) for dim, size in pairs if isinstance(dim, Knob)}
         return sizes
+
+    def _formulas(self, knobs: list[Knob]) -> dict[Knob, Formula]:
+        """Those that the sample does not contradict."""
+        parsed = {knob: Formula.parse(knob.name) for knob in knobs if not knob.is_value}
+        sampled = _by_name(self.sample_sizes)
+        return {
+            knob: formula
+            for knob, formula in parsed.items()
+            if formula and (knob.name not in sampled or formula.size(sampled) == sampled[knob.name])
+        }
+
+    def factors(self) -> list[Element]:
+        """The elements of small float inputs, any of which may scale a model's noise."""
+        found: list[Element] = []
+        for name, kind in self._types.items():
+            if kind.tensor_type.elem_type and _dtype(kind).kind == "f":
+                sizes = [dim if isinstance(dim, int) else 1 for dim in _shape(name, kind)]
+                if math.prod(sizes) <= MOST_FACTORS and all(isinstance(dim, int) for dim in _shape(name, kind)[1:]):
+                    found += [(name, index) for index in range(math.prod(sizes))]
+        return found
 
     def feed(self, recipe: Recipe) -> Feed:
         """Sample values, cut or repeated where the recipe changes a size, and generated values for the rest."""
-        random, sampled = np.random.default_rng(0), self.sample_sizes()
+        if recipe.derived:
+            named = _by_name(recipe.sizes)
+            derived = {knob: size for knob, rule in self.formulas.items() if (size := rule.size(named)) is not None}
+            recipe = replace(recipe, sizes={**recipe.sizes, **derived})
+        random = np.random.default_rng(0)
         feed: Feed = {}
         for name, kind in self._types.items():
             if name in self.sample:
-                feed[name] = self.sample[name]
-                for axis, dim in enumerate(_shape(name, kind)):
-                    if isinstance(dim, Knob) and sampled.get(dim, 0) not in (0, recipe.sizes[dim]):
-                        feed[name] = np.take(feed[name], np.arange(recipe.sizes[dim]), axis, mode="wrap")
+                feed[name] = self._resized_sample(name, recipe)
             elif kind.HasField("optional_type") and not recipe.optionals:
                 continue
             elif recipe.overrides or name not in self._defaults:
                 feed[name] = _generate(name, kind, recipe, random)
+        for name, index in recipe.zeros:
+            if name in feed:
+                feed[name] = feed[name].copy()
+                feed[name].reshape(-1)[index : index + 1] = 0
         return feed
+
+    def _resized_sample(self, name: str, recipe: Recipe) -> Any:
+        value = self.sample[name]
+        for axis, dim in enumerate(_shape(name, self._types[name])[: getattr(value, "ndim", 0)]):
+            if isinstance(dim, Knob) and value.shape[axis] and recipe.sizes[dim] != self.sample_sizes[dim]:
+                value = np.take(value, np.arange(recipe.sizes[dim]), axis, mode="wrap")
+        return value
 
 
 def read_sample(sample: Sample | None, graph: GraphProto, pinned: Mapping[str, Any]) -> Feed:
@@ -115,6 +156,10 @@ def describe(feed: Feed) -> str:
         return f"={value.item()}" if value.size == 1 and value.dtype.kind in "iub" else f"{list(value.shape)}"
 
     return " ".join(name + text(value).replace(", ", ",") for name, value in feed.items()) or "no inputs"
+
+
+def _by_name(sizes: Mapping[Knob, int]) -> dict[str, int]:
+    return {knob.name: size for knob, size in sizes.items() if not knob.is_value}
 
 
 def _dtype(kind: TypeProto) -> np.dtype:

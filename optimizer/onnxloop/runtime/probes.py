@@ -1,18 +1,21 @@
 """The search for inputs that the original accepts: first any, then that one varied a size at a time."""
 
+import math
 import pickle
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import cycle
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, TensorProto, numpy_helper
+from onnx import GraphProto, ModelProto, TensorProto, numpy_helper
 
 from onnxloop.errors import OnnxloopError
 from onnxloop.protos import nested_graphs, nested_nodes
-from onnxloop.runtime.inputs import Inputs, Knob, Recipe, Style, TooLargeError, describe
+from onnxloop.runtime.compare import distance
+from onnxloop.runtime.inputs import Element, Inputs, Knob, Recipe, Style, TooLargeError, describe
+from onnxloop.runtime.randomness import random_outputs
 from onnxloop.runtime.runner import RunError, Runner, TimeLimitError
 from onnxloop.runtime.session import Feed, Program
 from onnxloop.runtime.worker import size_of
@@ -27,38 +30,52 @@ VARIATION_SECONDS = 0.5  # of the original's run time, once FEWEST_PROBES are in
 FEWEST_PROBES, MOST_PROBES = 4, 48
 MOST_TIMEOUTS = 4  # then the search makes do with what it has
 MOST_KEPT_BYTES = 256 << 20
+FEWEST_REPEATS, MOST_REPEATS, REPEAT_SECONDS = 2, 24, 0.05  # to tell whether an output is random
+MOST_ZEROS, MOST_SUMS = 16, 6
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Probe:
     feed: Feed
     expected: list[Any]
     seconds: float
+    random: frozenset[int] = frozenset()  # the outputs that change from run to run
+
+    @property
+    def patience(self) -> float:
+        """The seconds after which a run on these inputs is given up."""
+        return math.ceil(10 + 50 * self.seconds)
 
 
 class Search:
-    def __init__(self, graph: GraphProto, sample: Feed, runner: Runner, reference: Program) -> None:
-        self._graph, self._runner, self._reference = graph, runner, reference
-        self._inputs = Inputs(graph, sample)
+    def __init__(self, model: ModelProto, sample: Feed, runner: Runner, reference: Program) -> None:
+        self._graph, self._runner, self._reference = model.graph, runner, reference
+        self._inputs, self._random = Inputs(model.graph, sample), random_outputs(model)
         self._tried: set[int] = set()
         self._first_error, self._timeouts = "", 0
         self._probes: list[Probe] = []
 
     def probes(self) -> list[Probe]:
         """At least one probe; the first is the sample, if there is one. Raises RunError if there is none."""
-        base = self._find_valid(self._inputs.sample_sizes())
+        base = self._find_valid(self._inputs.sample_sizes)
         if base is None and self._inputs.sample:
             raise OnnxloopError(f"--sample: the model does not run on it: {self._first_error}")
         if base is None:
             raise RunError(f"no valid input found, give one with --sample ({self._first_error})")
-        timeout = 2 + 100 * self._probes[0].seconds
+        first = self._probes[0]
+        timeout = 2 + 100 * first.seconds
+        if first.random:
+            base = self._without_noise(base, timeout)
         for knob, value in _compared_values(self._graph):
             if knob in self._inputs.knobs and knob.name not in self._inputs.sample and not self._spent():
-                self._find_valid({**self._inputs.sample_sizes(), knob: value})
-        for recipe in _variations(base):
+                self._find_valid({**self._inputs.sample_sizes, knob: value}, base.zeros)
+        groups = _groups(
+            {k: size for k, size in base.sizes.items() if not (base.derived and k in self._inputs.formulas)}
+        )
+        for recipe in _variations(base, groups, grow=first.seconds < VARIATION_SECONDS):
             if not self._spent():
                 self._keep(self._try(recipe, timeout))
-        for knobs in _groups(base):
+        for knobs in groups if first.seconds < VARIATION_SECONDS else ():
             for size in (LONG, VERY_LONG):
                 if self._spent():
                     break
@@ -67,6 +84,24 @@ class Search:
                 if probe is None or probe.seconds > CHEAP_SECONDS:
                     break
         return self._probes
+
+    def _without_noise(self, base: Recipe, timeout: float) -> Recipe:
+        """The recipe with as few zeros as make the most outputs repeatable."""
+        factors = self._inputs.factors()[:MOST_ZEROS]
+        quiet, best = base, self._probes[0]
+        for zeros in [factors, *([other for other in factors if other != kept] for kept in factors)]:
+            probe = self._try(recipe := replace(base, zeros=frozenset(zeros)), timeout)
+            if probe and probe.random < best.random and _finite(probe):
+                quiet, best = recipe, probe
+                break
+        if quiet is base:
+            return base
+        for kept in sorted(quiet.zeros):  # a zero may also silence what is to be compared
+            probe = self._try(recipe := replace(quiet, zeros=quiet.zeros - {kept}), timeout)
+            if probe and probe.random <= best.random and _finite(probe):
+                quiet, best = recipe, probe
+        self._keep(best)
+        return quiet
 
     def _spent(self) -> bool:
         seconds = sum(probe.seconds for probe in self._probes)
@@ -78,13 +113,13 @@ class Search:
         if probe:
             self._probes.append(probe)
 
-    def _find_valid(self, fixed: dict[Knob, int]) -> Recipe | None:
+    def _find_valid(self, fixed: dict[Knob, int], zeros: frozenset[Element] = frozenset()) -> Recipe | None:
         deadline = time.monotonic() + SEARCH_SECONDS
         timeout = SAMPLE_SECONDS if self._inputs.sample else FIRST_RUN_SECONDS
         for guess in _guesses(self._inputs):
             if time.monotonic() > deadline:
                 break
-            recipe = replace(guess, sizes={**guess.sizes, **fixed})
+            recipe = replace(guess, sizes={**guess.sizes, **fixed}, zeros=zeros)
             if probe := self._try(recipe, timeout):
                 # Outputs that are all NaN would agree with almost anything.
                 positive = replace(recipe, style=Style.POSITIVE)
@@ -100,7 +135,8 @@ class Search:
             feed = self._inputs.feed(recipe)
             if (key := hash(pickle.dumps(feed))) not in self._tried:
                 self._tried.add(key)
-                return Probe(feed, *self._runner.run(self._reference, feed, timeout))
+                probe = Probe(feed, *self._runner.run(self._reference, feed, timeout))
+                return replace(probe, random=self._changing(probe))
         except TooLargeError as error:
             self._first_error = self._first_error or str(error)
         except RunError as error:
@@ -108,12 +144,23 @@ class Search:
             self._timeouts += isinstance(error, TimeLimitError)
         return None
 
+    def _changing(self, probe: Probe) -> frozenset[int]:
+        changing: frozenset[int] = frozenset()
+        for repeat in range(MOST_REPEATS):
+            if changing == self._random or (repeat >= FEWEST_REPEATS and repeat * probe.seconds > REPEAT_SECONDS):
+                break
+            again, _ = self._runner.run(self._reference, probe.feed, probe.patience)
+            changing |= {index for index in self._random if distance(again[index], probe.expected[index]) > 0}
+        return changing
+
 
 def _guesses(inputs: Inputs) -> Iterator[Recipe]:
     likeliest, *others = _size_guesses(inputs)
     styles = ((Style.PLAIN, True), (Style.POSITIVE, True), (Style.LENGTHS, False))
     yield from (Recipe(likeliest, style, flags) for style, flags in styles)
     yield from (Recipe(sizes, style, flags) for style, flags in styles for sizes in others)
+    if inputs.formulas:  # a name can be wrong
+        yield from (Recipe(sizes, derived=False) for sizes in (likeliest, *others))
 
 
 def _size_guesses(inputs: Inputs) -> Iterator[dict[Knob, int]]:
@@ -122,6 +169,11 @@ def _size_guesses(inputs: Inputs) -> Iterator[dict[Knob, int]]:
     positions = [zip(knobs, cycle(DISTINCT_SIZES)) for knobs in reversed(inputs.knobs_by_input)]
     yield {knob: size for pairs in positions for knob, size in pairs}
     yield dict.fromkeys(inputs.knobs, 3)
+    # A mask is as long as a cache and the new tokens together, whatever its length is called.
+    leading = {knobs[0]: 2 for knobs in inputs.knobs_by_input if knobs}
+    lengths = [knob for knob in inputs.knobs if knob not in leading and not knob.is_value]
+    for total in lengths[:MOST_SUMS] if len(lengths) > 2 else ():
+        yield dict.fromkeys(inputs.knobs, 3) | leading | {total: 6}
     yield dict.fromkeys(inputs.knobs, 1)
     values = {knob: 2 for knob in inputs.knobs if knob.is_value}
     for position, batch in ((0, 2), (0, 1), (-1, 1)):
@@ -132,20 +184,20 @@ def _size_guesses(inputs: Inputs) -> Iterator[dict[Knob, int]]:
         yield dict.fromkeys(inputs.knobs, size)
 
 
-def _groups(base: Recipe) -> list[list[Knob]]:
+def _groups(sizes: Mapping[Knob, int]) -> list[list[Knob]]:
     """The knobs to turn together: those that have one size, since they may be tied, then each alone."""
     by_size: dict[int, list[Knob]] = {}
-    for knob, size in base.sizes.items():
+    for knob, size in sizes.items():
         by_size.setdefault(size, []).append(knob)
-    return [knobs for knobs in by_size.values() if len(knobs) > 1] + [[knob] for knob in base.sizes]
+    return [knobs for knobs in by_size.values() if len(knobs) > 1] + [[knob] for knob in sizes]
 
 
-def _variations(base: Recipe) -> Iterator[Recipe]:
+def _variations(base: Recipe, groups: list[list[Knob]], grow: bool) -> Iterator[Recipe]:
     yield replace(base, flags=not base.flags)
     yield replace(base, optionals=False)
     yield replace(base, overrides=True)
-    for knobs in _groups(base)[: MOST_PROBES // 4]:
-        for size in (1, 0, 2 * base.sizes[knobs[0]] + 3):
+    for knobs in groups[: MOST_PROBES // 4]:
+        for size in (1, 0, 2 * base.sizes[knobs[0]] + 3 if grow else 2):
             yield base.resized(knobs, size)
     for style in (Style.SIGNED, Style.LENGTHS):
         yield replace(base, style=style)

@@ -1,12 +1,13 @@
 """The child process: answers pickled requests on its standard input until that closes."""
 
+import math
 import os
 import pickle
 import sys
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
 from queue import SimpleQueue
@@ -14,13 +15,42 @@ from typing import Any, BinaryIO
 
 from onnxloop.runtime.session import Feed, Program, open_session, race
 
+_VARIANT = "ONNXLOOP_VARIANT"
+
+
+@dataclass(frozen=True)
+class InVariant(Program):
+    """A program whose library takes no wider instruction set than this."""
+
+    variant: str = ""
+
+
+class Stopwatch:
+    """Calls `run`, and keeps the least time that this thread worked on a call. Other processes do not add to it."""
+
+    def __init__(self, run: Callable[[], Any]) -> None:
+        self._run, self.seconds = run, math.inf
+
+    def __call__(self) -> Any:
+        start = time.thread_time()
+        outputs = self._run()
+        self.seconds = min(self.seconds, time.thread_time() - start)
+        return outputs
+
+    def reading(self, program: Program, elapsed: float) -> float:
+        """`elapsed` where others share the work, or where a thread's time is only counted in coarse ticks."""
+        alone = program.threads == 1 and program.device == "cpu"
+        return self.seconds if alone and self.seconds > 0 and sys.platform != "win32" else elapsed
+
 
 class Sessions:
     def __init__(self) -> None:
         self._open: dict[Program, Callable[[Feed], list[Any]]] = {}
         self._most_reply_bytes = sys.maxsize
+        self._variant = os.environ.get(_VARIANT, "")
 
     def load(self, program: Program) -> None:
+        os.environ[_VARIANT] = program.variant if isinstance(program, InVariant) else self._variant
         if program.replay:
             from onnxloop.runtime.engine import Engine  # the parent imports this module, and has no use for it
 
@@ -42,14 +72,16 @@ class Sessions:
         del self._open[program]
 
     def run(self, program: Program, feed: Feed) -> tuple[list[Any], float]:
-        start = time.perf_counter()
-        outputs, seconds = self._open[program](feed), time.perf_counter() - start
+        watch, start = Stopwatch(partial(self._open[program], feed)), time.perf_counter()
+        outputs, seconds = watch(), watch.reading(program, time.perf_counter() - start)
         if (size := size_of(outputs)) > self._most_reply_bytes:
             raise MemoryError(f"its outputs take {size >> 20} MiB, which is more than the check compares")
         return outputs, seconds
 
     def race(self, programs: list[Program], feed: Feed, seconds: float) -> list[float]:
-        return race([partial(self._open[program], feed) for program in programs], seconds)
+        watches = [Stopwatch(partial(self._open[program], feed)) for program in programs]
+        timed = zip(watches, programs, race(watches, seconds), strict=True)
+        return [1e3 * watch.reading(program, elapsed / 1e3) for watch, program, elapsed in timed]
 
 
 def size_of(value: Any) -> int:
