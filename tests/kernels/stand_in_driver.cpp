@@ -94,7 +94,7 @@ template <typename T> static void atomicCAS(T *target, T old, T x) { *target = *
 #define EMULATED
 #define __device__
 #define __global__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __syncthreads() __syncthreads_or(0)
 #define __threadfence()
 #define __int_as_float same_bits<float, int>
@@ -106,6 +106,9 @@ template <typename T> static void atomicCAS(T *target, T old, T x) { *target = *
 #define UNROLL
 #define UNROLL_BY(count)
 #define WAIT() yield()
+#define poke(slot, word) (*(volatile u64 *)(slot) = (word))
+#define peek(slot) (*(const volatile u64 *)(slot))
+#define rough_reciprocal(x) (1 / (x))
 #include "kernels.cu"
 
 template <typename... Taken> static void call(void (*function)(), void **, Taken... taken) {

@@ -204,11 +204,14 @@ class Renderer:
         total, where = self.fresh("total"), self.fresh("where") if reduction.data[0].startswith("arg") else ""
         self.line(f"{c_type(reduction.args[0].dtype)} {total} = {identity(reduction)};")
         if where:
-            self.line(f"i64 {where} = 0;")
+            self.line(f"{self.position_type(reduction)} {where} = 0;")
         if starts_from_first(reduction):
             with self.unless_empty(reduction):
                 self.line(f"{total} = {self.scalar(first_term(reduction))};")
         return total, where
+
+    def position_type(self, reduction: Expr) -> str:
+        return "i64"
 
     @contextmanager
     def unless_empty(self, reduction: Expr) -> Iterator[None]:

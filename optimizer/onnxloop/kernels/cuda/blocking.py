@@ -3,10 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from onnxloop.graph import scalar
-from onnxloop.graph.scalar import Expr
-from onnxloop.graph.symbolic import Shape, Symbol, at_most, estimate, product
-from onnxloop.kernels.cost import counters_of, weight_bytes, work
+from onnxloop.graph.symbolic import Symbol, at_most, estimate, product
+from onnxloop.kernels.cost import weight_bytes, work
 from onnxloop.kernels.ir import (
     Block,
     Branch,
@@ -17,8 +15,7 @@ from onnxloop.kernels.ir import (
     Statement,
     Steps,
     Tile,
-    buffer_of,
-    extent,
+    buffers_in,
     walk,
 )
 from onnxloop.kernels.tiling import Cut, enclosed, homes, state_axes, tile
@@ -27,7 +24,6 @@ _THREAD_ELEMENTS = 400  # of private buffers; most are not live at once
 _THREAD_STATE = 64
 _THREAD_WORK = 1500  # a step
 _BLOCK_STATE = 8192
-_STAGED_ELEMENTS = 4096  # of inputs, fetched for several steps at once
 
 
 @dataclass(frozen=True)
@@ -84,7 +80,7 @@ def _assigned(block: Block, home: dict[Buffer, Tile | None]) -> Block:
             return statement.with_blocks(lambda inner: map(assign, inner))
         if _fits_a_thread(statement, [buffer for buffer, tile in home.items() if tile in set(walk([statement]))]):
             return replace(statement, plan=ONE_THREAD)
-        return statement.with_blocks(lambda inner: _staged(tuple(map(assign, inner))))
+        return statement.with_blocks(lambda inner: _lone_loops(tuple(map(assign, inner))))
 
     return tuple(map(assign, block))
 
@@ -103,42 +99,17 @@ def _fits_a_thread(tile: Tile, private: list[Buffer]) -> bool:
     )
 
 
-def _staged(block: Block) -> Block:
-    """A barrier ends each phase of a step, so a load from far away is never hidden. Fetch many steps' worth at once."""
-    return tuple(part for s in block for part in (_staged_steps(s) if isinstance(s, Steps) else [s]))
+def _lone_loops(block: Block) -> Block:
+    """A loop that has work for only one of a block's threads runs there without barriers."""
 
+    def alone(statement: Statement) -> Statement:
+        if not isinstance(statement, Steps) or statement.count or len(block) == 1:
+            return statement
+        narrow = all(isinstance(s, Check | Nest) and not s.counters for s in statement.body)
+        reduces = any(isinstance(s, Nest) and s.reductions for s in statement.body)
+        others = buffers_in(other for other in block if other is not statement)
+        tile = Tile(Symbol("piece", limit=1), 1, 1, None, (statement,), True, ONE_THREAD)
+        private = [buffer for buffer in statement.writes if buffer.is_scratch and buffer not in others]
+        return tile if narrow and not reduces and _fits_a_thread(tile, private) else statement
 
-def _staged_steps(steps: Steps) -> Block:
-    rows = _rows_read(steps)
-    each = sum(estimate(product(map(extent, axes))) for axes in rows.values())
-    if not 0 < each <= _STAGED_ELEMENTS // 4:
-        return (steps,)
-    copies: dict[Shape, Nest] = {}  # loads of one shape share a nest, so that they are in flight together
-    moves = {}
-    for load, axes in rows.items():
-        shape = (steps.stop.data, *map(extent, axes))
-        nest = copies.get(shape) or Nest(tuple(Symbol("i", limit=size) for size in shape), (), ())
-        buffer, at = Buffer("staged", load.dtype, shape), tuple(axis.dim for axis in nest.axes)
-        source = scalar.substitute(load, dict(zip((steps.counter, *axes), at, strict=True)))
-        copies[shape] = Nest(nest.axes, (*nest.targets, buffer(at)), (*nest.values, source))
-        moves[load] = buffer(tuple(axis.dim for axis in (steps.counter, *axes)))
-    fed = steps.with_exprs(scalar.rewriter(lambda expr: moves.get(expr, expr)))
-    cut = Cut(fed, fed, fed.counter, min(_STAGED_ELEMENTS // each, 64))
-    return tile((*copies.values(), fed), lambda block, _: [cut] if fed in block else [], frozenset(steps.buffers))
-
-
-def _rows_read(steps: Steps) -> dict[Expr, list[Symbol]]:
-    """The loads that depend on the step alone, each with the axes that it runs over within the step."""
-    guarded = any(isinstance(statement, Check) and not statement.loads for statement in steps.body)
-    if steps.count or steps.loads or guarded or at_most(steps.stop.data, 4):
-        return {}
-    rows = {}
-    for nest in (statement for statement in steps.body if isinstance(statement, Nest)):
-        for load in nest.loads:
-            axes = [
-                axis for axis in (*nest.axes, *sorted(counters_of(nest), key=lambda k: k.key)) if axis in load.symbols
-            ]
-            fixed = all(isinstance(extent(axis), int) for axis in axes) and not scalar.lookups(load)
-            if fixed and steps.counter in load.symbols and buffer_of(load) not in steps.writes:
-                rows[load] = axes
-    return rows
+    return tuple(map(alone, block))

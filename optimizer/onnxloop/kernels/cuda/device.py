@@ -1,7 +1,7 @@
 """One launch as a CUDA function. Statements run on the whole grid, on each block, or on each thread."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -10,13 +10,15 @@ from onnxloop.graph.scalar import Expr
 from onnxloop.graph.symbolic import Dim, Symbol, at_most, ceildiv, estimate, exact_quotient, maximum, product
 from onnxloop.kernels.cost import work
 from onnxloop.kernels.cuda.blocking import ONE_THREAD, Team, chain
-from onnxloop.kernels.cuda.schedule import Spread, block_nests, counter_of, kept
+from onnxloop.kernels.cuda.exchange import Turn
+from onnxloop.kernels.cuda.mapping import WARP, Spread, block_nests, counter_of, kept
 from onnxloop.kernels.ir import Block, Branch, Buffer, Check, Nest, Statement, Steps, Tile, buffer_of, extent, walk
 from onnxloop.kernels.render import Renderer, c_type, combined, phases
 
 GRID_THREADS, LONE_THREADS = 256, 64
 _STATIC_SHARED_BYTES = 40 * 1024
 _UNROLLED = 96
+_TERMS_AHEAD = 16
 
 
 class Level(Enum):
@@ -53,12 +55,16 @@ class Launch(Renderer):
         self.exchanged: Dim = 0  # words, for each team and turn
         self.positions: Dim = 1  # threads that have work at once, on the grid
         self._read, self._written = set[Buffer](), set[Buffer]()  # since the last barrier
+        self._own_share = False  # whether the blocks of a team store different elements
         self._escape, self._pragmas = "", dict[Symbol, str]()
         inside = set(walk(block))
         whole = Branch(scalar.TRUE, block, ())
         self._private = {buffer for buffer in whole.buffers if homes.get(buffer) in inside}
         self._lone = len(block) == 1 and isinstance(block[0], Tile) and block[0].plan == ONE_THREAD
         self.declared = self.parameters(whole, [buffer for buffer in whole.buffers if buffer not in self._private])
+        for buffer in whole.buffers:
+            if buffer in self.declared and buffer.is_scratch:
+                self.line(f"{self.known[buffer]} = aligned({self.known[buffer]});")
         if status.messages:
             self.line(f"if (failed_before(status, {len(status.messages) + 1})) return;")
         self.line("u64 passed = 0;")
@@ -90,26 +96,43 @@ class Launch(Renderer):
         return "(int)threadIdx.x", self.team.threads
 
     @contextmanager
-    def _dealt(self, axes: Sequence[Symbol], worker: str, workers: str | int, parts: int = 1) -> Iterator[None]:
+    def _dealt(
+        self, axes: Sequence[Symbol], worker: str, workers: str | int, parts: int = 1, rounds: int = 1
+    ) -> Iterator[str]:
+        """Warps that shuffle stay whole: spare threads repeat the last position. Yields which threads store."""
         total, flat = product(map(extent, axes)), self.fresh("flat")
+        padded = total if parts == 1 else ceildiv(total, WARP // parts) * (WARP // parts)
         first = worker if parts == 1 else f"{worker} / {parts}"
         if self.level is Level.GRID:
             self.positions = maximum(self.positions, total * parts)
         if isinstance(workers, int) and at_most(total * parts, workers):
-            header = f"if (const int {flat} = {first}; {flat} < {self.dim(total)})"
+            header = f"if (const int {flat} = {first}; {flat} < {self.dim(padded)})"
         else:
             kind = "int" if isinstance(workers, int) and at_most(total, 2**30) else "i64"
-            header = f"for ({kind} {flat} = {first}; {flat} < {self.dim(total)}; {flat} += {workers} / {parts})"
-        with self.scope(header):
-            for axis in reversed(axes[1:]):
-                size = f"({self.dim(extent(axis))})"
-                self.known[axis], flat = (
-                    self.define("auto", f"{flat} % {size}", "i"),
-                    self.define("auto", f"{flat} / {size}", "flat"),
-                )
-            for axis in axes[:1]:
-                self.known[axis] = flat
-            yield
+            header = f"for ({kind} {flat} = {first}; {flat} < {self.dim(padded)}; {flat} += {workers} / {parts})"
+        with ExitStack() as stack:
+            if rounds > 1:
+                lap = self.fresh("round")
+                stack.enter_context(self.scope(f"UNROLL for (int {lap} = 0; {lap} < {rounds}; {lap}++)"))
+                full = f"{lap} < {total} / {workers}"
+                header = f"if (const int {flat} = {first} + {lap} * {workers}; {full} || {flat} < {total})"
+            stack.enter_context(self.scope(header))
+            stores = ["part == 0"] * (parts > 1)
+            if padded != total:
+                stores.append(f"{flat} < {self.dim(total)}")
+                flat = self.define("auto", f"{stores[-1]} ? {flat} : {self.dim(total - 1)}", "flat")
+            self._unflatten(axes, flat)
+            yield " && ".join(stores)
+
+    def _unflatten(self, axes: Sequence[Symbol], flat: str) -> None:
+        for axis in reversed(axes[1:]):
+            size = f"({self.dim(extent(axis))})"
+            self.known[axis], flat = (
+                self.define("auto", f"{flat} % {size}", "i"),
+                self.define("auto", f"{flat} / {size}", "flat"),
+            )
+        for axis in axes[:1]:
+            self.known[axis] = flat
 
     # Barriers
 
@@ -154,6 +177,11 @@ class Launch(Renderer):
     def check(self, check: Check) -> None:
         if self.level is Level.THREAD:
             super().check(check)
+            return
+        if self.level is Level.BLOCK and not check.axes and not check.loads:  # all threads come to the same verdict
+            with self.scope():
+                self.fail_if(f"!{self.scalar(check.holds)}", check.message)
+            self.line("if (bad) return fail(status, bad);")
             return
         self._touch(set(check.reads), set())
         with self._dealt(check.axes, *self._workers()):
@@ -222,7 +250,7 @@ class Launch(Renderer):
         if self.spilled:
             self.line(f"char *own = spill ? spill + blockIdx.x * spill_bytes : shared_memory + {self.static_bytes};")
         for position, buffer in enumerate(self.spilled):
-            self.line(f"{self.pointer(buffer, True)} = ({c_type(buffer.dtype)} *)(own + spilled_{position});")
+            self.line(f"{self.pointer(buffer, True)} = aligned(({c_type(buffer.dtype)} *)(own + spilled_{position}));")
 
     def tile(self, tile: Tile) -> None:
         tiles = chain(tile)
@@ -247,8 +275,8 @@ class Launch(Renderer):
             self._stop_if_bad(tile)
 
     def store(self, target: Expr, text: str) -> None:
-        """The blocks of a team all have every result; the first one delivers it."""
-        if self.team.blocks > 1 and buffer_of(target) not in self._private:
+        """Where the blocks of a team all have a result, the first one delivers it."""
+        if self.team.blocks > 1 and not self._own_share and buffer_of(target) not in self._private:
             with self.scope("if (member == 0)"):
                 super().store(target, text)
         else:
@@ -260,36 +288,56 @@ class Launch(Renderer):
             return
         plan: Spread = nest.plan
         self._touch(set(nest.reads), set(nest.writes))
-        values = [*dict.fromkeys(nest.values)]
-        if plan.divided:
-            self.line("turn++;")
-        with self._positions(nest), self.loops(plan.serial):
+        if not plan.exchange:
+            self._own_share = plan.divided
+            self._compute(nest, lambda: self.stores(nest))
+            self._own_share = False
+            return
+        turn = Turn(self, self.team, nest)
+        self.exchanged = maximum(self.exchanged, turn.words)
+        turn.begin()
+        self._compute(nest, turn.publish)
+        if nest.reads.keys() & nest.writes.keys():  # one thread reads a state, and another stores its new value
+            self._barrier()
+        for flat in turn.arrivals():
+            self._unflatten(nest.axes, flat)
+            self.stores(nest)
+        self._barrier()
+
+    def _compute(self, nest: Nest, deliver: Callable[[], None]) -> None:
+        with self._positions(nest) as delivers, self.loops(nest.plan.serial):
+            for load in nest.plan.resident:
+                if not counter_of(nest, load):
+                    self.known[load] = f"{self.known[kept(nest, nest.plan, load)]}[0]"
             for group in phases(nest):
                 self._reduce_together(nest, group)
-            with self.scope("if (part == 0)" if plan.parts > 1 else ""):
-                for number, value in enumerate(values if plan.divided else ()):
-                    self.line(f"publish({self._slot(nest, number, len(values))}, turn, {self.scalar(value)});")
-                if not plan.divided:
-                    self.stores(nest)
-        if plan.divided:
-            self._receive(nest, values)
+            with self.scope(delivers and f"if ({delivers})"):
+                deliver()
 
     @contextmanager
-    def _positions(self, nest: Nest) -> Iterator[None]:
+    def _positions(self, nest: Nest) -> Iterator[str]:
         axes, parts = [axis for axis in nest.axes if axis not in nest.plan.serial], nest.plan.parts
-        with self._dealt(axes, *self._workers(nest.plan.divided), parts):
+        with self._dealt(axes, *self._workers(nest.plan.divided), parts, nest.plan.rounds) as stores:
             if nest.reductions:
                 self.line(f"const int part = threadIdx.x % {parts};")
-            yield
+            yield stores
 
     @contextmanager
-    def _terms(self, counters: list[Symbol], parts: int) -> Iterator[str]:
-        """This thread's share of a reduction; yields the number of the term."""
-        size, term = extent(counters[0]), self.fresh("term")
-        short = isinstance(size, int) and size <= _UNROLLED * parts
-        start = "UNROLL for (int" if short else "UNROLL_BY(4) for (i64"
+    def _terms(self, counters: list[Symbol], plan: Spread) -> Iterator[str]:
+        """This thread's share of a reduction; yields the number of the term, where there is a fixed count of them."""
+        size, term, parts = extent(counters[0]), self.fresh("term"), plan.parts
+        if not isinstance(size, int):
+            k = self.fresh("k")
+            with self.scope(f"UNROLL_BY(4) for (i64 {k} = part; {k} < {self.dim(size)}; {k} += {parts})"):
+                self.known.update(dict.fromkeys(counters, k))
+                yield ""
+            return
+        short = size <= _UNROLLED * parts or any(not load.symbols.isdisjoint(counters) for load in plan.resident)
+        start = "UNROLL for (int" if short else f"UNROLL_BY({_TERMS_AHEAD}) for (i64"
+        vector = plan.vector_for(size)
         with self.scope(f"{start} {term} = 0; {term} < {self.dim(ceildiv(size, parts))}; {term}++)"):
-            k = self.define("auto", f"{term} * {parts} + part", "k")
+            within = f"({term} / {vector} * {parts} + part) * {vector} + {term} % {vector}"
+            k = self.define("auto", within if vector > 1 else f"{term} * {parts} + part", "k")
             self.known.update(dict.fromkeys(counters, k))
             if exact_quotient(size, parts) is None:
                 self.line(f"if ({k} >= {self.dim(size)}) break;")
@@ -299,68 +347,44 @@ class Launch(Renderer):
         for load in nest.plan.resident:
             if (weights := kept(nest, nest.plan, load)) not in self.known:
                 self.known[weights] = name = self.fresh("kept")
-                self.line(f"{c_type(load.dtype)} {name}[{weights.registers}];")
-                with self._positions(nest), self._terms([counter_of(nest, load)], nest.plan.parts) as term:
+                self.line(f"{c_type(load.dtype)} {name}[{weights.length}];")
+                counter = counter_of(nest, load)
+                with self._positions(nest), self._terms([counter], nest.plan) if counter else nullcontext("0") as term:
                     self.line(f"{name}[{term}] = {self.scalar(load)};")
 
     def _reduce_together(self, nest: Nest, group: list[Expr]) -> None:
         counters, parts = [reduction.data[1] for reduction in group], nest.plan.parts
         totals = [self.start_reduction(reduction) for reduction in group]
-        with self._terms(counters, parts) as term:
+        count = nest.plan.accumulators_for(extent(counters[0]))
+        partial = {r: self.fresh("partial") for r in group if r.data[0] == "sum" and count > 1}
+        for reduction, name in partial.items():
+            self.line(f"{c_type(reduction.dtype)} {name}[{count}] = {{}};")
+        with self._terms(counters, nest.plan) as term:
             for load in nest.plan.resident:
                 if not load.symbols.isdisjoint(counters):
                     self.known[load] = f"{self.known[kept(nest, nest.plan, load)]}[{term}]"
-            for reduction, names in zip(group, totals, strict=True):
-                self.accumulate(reduction, *names)
+            for reduction, (total, where) in zip(group, totals, strict=True):
+                self.accumulate(
+                    reduction, f"{partial[reduction]}[{term} % {count}]" if reduction in partial else total, where
+                )
+        for reduction, (total, _) in zip(group, totals, strict=True):
+            if reduction in partial:
+                self.line(f"{total} = sum_of<{count}>({partial[reduction]});")
         if parts > 1:
             with self.scope(f"UNROLL for (int distance = 1; distance < {parts}; distance *= 2)"):
                 for reduction, names in zip(group, totals, strict=True):
-                    self._combine(reduction, *names, parts)
+                    self._combine(reduction, *names)
         for reduction, (total, where) in zip(group, totals, strict=True):
-            self.known[reduction] = where or total
+            self.known[reduction] = self.define("i64", where) if where else total
 
-    def _combine(self, reduction: Expr, total: str, where: str, parts: int) -> None:
+    def position_type(self, reduction: Expr) -> str:
+        return "int" if at_most(extent(reduction.data[1]), 2**30) else "i64"
+
+    def _combine(self, reduction: Expr, total: str, where: str) -> None:
         kind, name = reduction.data[0], c_type(reduction.args[0].dtype)
-        other = self.define(name, f"from_neighbour({total}, distance, {parts})")
+        other = self.define(name, f"from_neighbour({total}, distance)")
         if where:
-            there = self.define("i64", f"from_neighbour({where}, distance, {parts})")
+            there = self.define("auto", f"from_neighbour({where}, distance)")
             better = f"{other} {'>' if kind == 'argmax' else '<'} {total}"
-            self.line(f"if ({better} || ({other} == {total} && {there} < {where})) {where} = {there};")
+            self.line(f"{where} = ({better}) | ({other} == {total}) & ({there} < {where}) ? {there} : {where};")
         self.line(f"{total} = {combined(kind, name, other, total)};")
-
-    # Exchanges within a team. Turns alternate between two halves: a block is never more than one turn ahead.
-
-    def _half(self) -> str:
-        return f"exchange + (blockIdx.x / {self.team.blocks} * 2 + turn % 2) * exchange_words"
-
-    def _slot(self, nest: Nest, number: int, count: int) -> str:
-        flat: Dim = number
-        for axis in nest.axes:
-            flat = flat * extent(axis) + axis.dim
-        self.exchanged = maximum(self.exchanged, self.team.blocks + count * product(map(extent, nest.axes)))
-        return f"{self._half()} + {self.dim(flat + self.team.blocks)}"
-
-    def _wait(self, slots: list[str]) -> list[str]:
-        words = [self.fresh("word") for _ in slots]
-        self.line(f"u64 {', '.join(words)};")
-        with self.scope("for (;;)"):
-            for word, slot in zip(words, slots, strict=True):
-                self.line(f"{word} = peek({slot});")
-            self.line(f"if (!({' || '.join(f'is_stale({word}, turn)' for word in words)})) break;")
-            self.line("WAIT();")
-        return words
-
-    def _receive(self, nest: Nest, values: list[Expr]) -> None:
-        threads, blocks = self.team.threads, self.team.blocks
-        positions = product(map(extent, nest.axes))
-        if nest.reads.keys() & nest.writes.keys():  # one thread reads a state, and another stores its new value
-            self._barrier()
-        if nest.plan.serial or not at_most(threads * (blocks - 1) + 1, positions * nest.plan.parts):
-            self.line(f"if (threadIdx.x == 0) publish({self._half()} + member, turn, 0);")  # a block may have no share
-            with self.scope(f"if (threadIdx.x >= {threads - blocks})"):
-                self._wait([f"{self._half()} + {threads - 1} - threadIdx.x"])
-        with self._dealt(nest.axes, *self._workers()):
-            words = self._wait([self._slot(nest, number, len(values)) for number in range(len(values))])
-            self.known.update({value: f"value_in({word})" for value, word in zip(values, words, strict=True)})
-            self.stores(nest)
-        self._barrier()

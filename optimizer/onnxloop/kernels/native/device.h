@@ -8,13 +8,41 @@
 #define UNROLL_BY(count) PRAGMA(unroll count)
 #define WAIT()
 extern __shared__ __align__(16) char shared_memory[];
+
+// Unlike volatile accesses, these are for this card's threads only.
+PRIMITIVE void poke(u64 *slot, u64 word) { asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(slot), "l"(word)); }
+
+PRIMITIVE u64 peek(const u64 *slot) {
+    u64 word;
+    asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(word) : "l"(slot));
+    return word;
+}
+
+PRIMITIVE f32 rough_reciprocal(f32 x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
 #endif
 
-// The value in the thread at `distance` among `parts` neighbours, which all call this together.
-template <typename T> PRIMITIVE T from_neighbour(T x, int distance, int parts) {
-    const unsigned group = parts == 32 ? ~0u : ((1u << parts) - 1) << (threadIdx.x % 32 / parts * parts);
-    return __shfl_xor_sync(group, x, distance);
+// Every thread of a warp calls this together. A mask for part of a warp would cost a slow vote on each call.
+template <typename T> PRIMITIVE T from_neighbour(T x, int distance) { return __shfl_xor_sync(~0u, x, distance); }
+
+template <int count, typename T> PRIMITIVE T sum_of(const T *x) {
+    if constexpr (count == 1) return *x;
+    else return sum_of<count / 2>(x) + sum_of<count - count / 2>(x + count / 2);
 }
+
+// For working memory, so that neighbouring loads can merge.
+template <typename T> PRIMITIVE T *aligned(T *memory) { return (T *)__builtin_assume_aligned(memory, 16); }
+
+// The same number as scalar.h gives. A divisor from 1 to 2 needs only the steps that a division always takes, without
+// its branch for extreme exponents, which keeps the gates of a cell from overlapping.
+PRIMITIVE f32 branchless_sigmoid(f32 x) {
+    const f32 e = exp_f32(-abs_f32(x)), above = x < 0 ? e : 1, below = 1 + e, rough = rough_reciprocal(below);
+    const f32 reciprocal = fma_f32(rough, fma_f32(-below, rough, 1), rough), quotient = above * reciprocal;
+    return fma_f32(reciprocal, fma_f32(-below, quotient, above), quotient);
+}
+#define sigmoid_f32 branchless_sigmoid
 
 // status[0] keeps the first failed check. Checks are numbered in the order of their launches.
 PRIMITIVE void fail(u64 *status, int check) { atomicCAS(status, 0ull, (u64)check); }
@@ -39,7 +67,21 @@ PRIMITIVE void grid_barrier(u64 *arrivals, u64 *passed) {
 }
 
 // The blocks of a team pass results in words that also hold the turn, so a reader needs no fence and no barrier.
-PRIMITIVE void publish(u64 *slot, u32 turn, f32 x) { *(volatile u64 *)slot = (u64)turn << 32 | __float_as_uint(x); }
-PRIMITIVE u64 peek(const u64 *slot) { return *(const volatile u64 *)slot; }
-PRIMITIVE bool is_stale(u64 word, u32 turn) { return (u32)(word >> 32) != turn; }
-PRIMITIVE f32 value_in(u64 word) { return __uint_as_float((u32)word); }
+PRIMITIVE void publish(u64 *slot, u32 turn, f32 x) { poke(slot, (u64)turn << 32 | __float_as_uint(x)); }
+
+// A word that has been asked for. One that is not `wanted` counts as having arrived.
+struct Awaited {
+    const u64 *slot;
+    u64 word;
+    __device__ Awaited(const u64 *slot, bool wanted, u32 turn) : slot(slot), word(wanted ? peek(slot) : (u64)turn << 32) {}
+    __device__ bool is_stale(u32 turn) const { return (u32)(word >> 32) != turn; }
+    __device__ f32 value() const { return __uint_as_float((u32)word); }
+};
+
+// All are asked for again together, so that their delays overlap.
+template <typename... Words> PRIMITIVE void wait_for(u32 turn, Words &...words) {
+    while ((words.is_stale(turn) | ...)) {
+        WAIT();
+        ((words.word = words.is_stale(turn) ? peek(words.slot) : words.word), ...);
+    }
+}
