@@ -36,16 +36,16 @@ RUN_TIMING_SECONDS = 1.0
 
 def convert(model: Model, output: FilePath | None = None, **options: Unpack[keywords.Reading]) -> Result:
     """Translate a model to ONNX, without rewriting it."""
-    job = Job("convert", options, output)
-    converted = job.read(model)
-    return job.deliver(Result("convert", converted, Summary.of(converted)))
+    with Job("convert", options, output) as job:
+        converted = job.read(model)
+        return job.deliver(Result("convert", converted, Summary.of(converted)))
 
 
 def optimize(model: Model, output: FilePath | None = None, **options: Unpack[keywords.Optimize]) -> Result:
     """Rewrite a model's loops with standard operators only."""
-    job = Job("optimize", options, output)
-    result, _ = job.rewrite(job.read(model), portable=True, timed=True)
-    return job.deliver(result)
+    with Job("optimize", options, output) as job:
+        result, _ = job.rewrite(job.read(model), portable=True, timed=True)
+        return job.deliver(result)
 
 
 def optimize_graph(graph: gs.Graph, **options: Unpack[keywords.Optimize]) -> Result:
@@ -57,37 +57,38 @@ def optimize_graph(graph: gs.Graph, **options: Unpack[keywords.Optimize]) -> Res
 
 def compile(model: Model, output: FilePath | None = None, **options: Unpack[keywords.Compile]) -> Result:
     """Optimize a model, and compile its loops into a custom-op library for ONNX Runtime."""
-    job = Job("compile", options, output)
-    result, build = job.rewrite(job.read(model), timed=True)
-    return job.deliver(result, build)
+    with Job("compile", options, output) as job:
+        result, build = job.rewrite(job.read(model), timed=True)
+        return job.deliver(result, build)
 
 
 def inspect(model: Model, **options: Unpack[keywords.Inspect]) -> Result:
     """Describe each loop, what `compile` (or with `portable`, `optimize`) does to it, and what prevents more."""
-    job = Job("inspect", {"memory": True, **options})
-    original = job.read(model)
-    result, _ = job.rewrite(original, portable=options.get("portable", False), check=False)
-    result.loops, result.remaining_loops = census.loops_of(original), census.loops_of(result.model)
-    if options.get("device") == "cuda":
-        result.placement, result.remaining_placement = place(original), place(result.model, KERNEL_DOMAIN)
-    return job.deliver(replace(result, check=None))
+    with Job("inspect", {"memory": True, **options}) as job:
+        original = job.read(model)
+        result, _ = job.rewrite(original, portable=options.get("portable", False), check=False)
+        result.loops, result.remaining_loops = census.loops_of(original), census.loops_of(result.model)
+        if options.get("device") == "cuda":
+            result.placement, result.remaining_placement = place(original), place(result.model, KERNEL_DOMAIN)
+        return job.deliver(replace(result, check=None))
 
 
 def prepare(model: Model, **options: Unpack[keywords.Prepare]) -> Prepared:
     """Compile a model for `device`, by default CUDA if it works, and load it. With a `library`, it is not compiled."""
-    job, library = Job("prepare", options), _named_library(options.get("library"))
-    if (threads := options.get("threads", 0)) < 0:
-        raise OnnxloopError("threads must be at least 0")
-    original = job.read(model)
+    with Job("prepare", options) as job:
+        library = _named_library(options.get("library"))
+        if (threads := options.get("threads", 0)) < 0:
+            raise OnnxloopError("threads must be at least 0")
+        original = job.read(model)
 
-    def prepare_on(device: Device) -> Prepared:
-        result, build = Result("prepare", original, Summary.of(original)), _as_built(original, library)
-        if not (options.get("as_is") or library):
-            result, build = job.rewrite(original, device=device.name)
-        package = Package.of(build.model, build.library, build.suffix)
-        return Prepared(package, device, threads, _replays(build, device), result.check, result.left_out)
+        def prepare_on(device: Device) -> Prepared:
+            result, build = Result("prepare", original, Summary.of(original)), _as_built(original, library)
+            if not (options.get("as_is") or library):
+                result, build = job.rewrite(original, device=device.name)
+            package = Package.of(build.model, build.library, build.suffix)
+            return Prepared(package, device, threads, _replays(build, device), result.check, result.left_out)
 
-    return _on_device(options.get("device"), prepare_on)
+        return _on_device(options.get("device"), prepare_on)
 
 
 def run(model: Model, **options: Unpack[keywords.Run]) -> Result:
@@ -95,73 +96,77 @@ def run(model: Model, **options: Unpack[keywords.Run]) -> Result:
 
     With `as_is`, `library` or `against` it is not compiled. It is then compared with `against`, if that is given.
     """
-    job, library = Job("run", options), _named_library(options.get("library"))
-    if (threads := options.get("threads", 1)) < 1:
-        raise OnnxloopError("--threads must be at least 1")
-    against = options.get("against")
-    if against is None:
-        subject = reference = job.read(model)
-    else:
-        subject, reference = job.read(model, pinned=False), job.read(against)
-        # The subject may have been made with these pins, and so lack their inputs already.
-        inputs = names_of(subject.graph.input)
-        subject = specialize(subject, pins={name: value for name, value in job.pins.items() if name in inputs})
-    compiles = not (options.get("as_is") or library or against is not None)
-    compares = compiles or against is not None
+    with Job("run", options) as job:
+        library = _named_library(options.get("library"))
+        if (threads := options.get("threads", 1)) < 1:
+            raise OnnxloopError("--threads must be at least 1")
+        against = options.get("against")
+        if against is None:
+            subject = reference = job.read(model)
+        else:
+            subject, reference = job.read(model, pinned=False), job.read(against)
+            # The subject may have been made with these pins, and so lack their inputs already.
+            inputs = names_of(subject.graph.input)
+            subject = specialize(subject, pins={name: value for name, value in job.pins.items() if name in inputs})
+        compiles = not (options.get("as_is") or library or against is not None)
+        compares = compiles or against is not None
 
-    def run_on(device: Device) -> Result:
-        result, build = Result("run", subject, Summary.of(subject)), _as_built(subject, library)
-        if compiles:
-            result, build = job.rewrite(subject, device=device.name)
-        result = replace(result, before=Summary.of(reference) if compares else None, device=device)
-        with Checker(reference, job.sample, None if compares else library, threads, device.name) as checker:
-            job.progress("Running")
-            program = replace(checker.stage(build.model, build.library, build.suffix), replay=_replays(build, device))
-            if compares:
-                result.check = checker.compare(program)
-            try:
-                result.timing = checker.time(program, RUN_TIMING_SECONDS, against_original=compares)
-            except RunError as error:
-                if not (result.check and result.check.status == "differs"):
-                    raise OnnxloopError(str(error)) from error
-        return result
+        def run_on(device: Device) -> Result:
+            result, build = Result("run", subject, Summary.of(subject)), _as_built(subject, library)
+            if compiles:
+                result, build = job.rewrite(subject, device=device.name)
+            result = replace(result, before=Summary.of(reference) if compares else None, device=device)
+            with Checker(reference, job.sample, None if compares else library, threads, device.name) as checker:
+                job.progress("Running")
+                program = replace(
+                    checker.stage(build.model, build.library, build.suffix), replay=_replays(build, device)
+                )
+                if compares:
+                    result.check = checker.compare(program)
+                try:
+                    result.timing = checker.time(program, RUN_TIMING_SECONDS, against_original=compares)
+                except RunError as error:
+                    if not (result.check and result.check.status == "differs"):
+                        raise OnnxloopError(str(error)) from error
+            return result
 
-    return job.deliver(_on_device(options.get("device"), run_on))
+        return job.deliver(_on_device(options.get("device"), run_on))
 
 
 def wrap(model: Model, output: FilePath | None = None, **options: Unpack[keywords.Wrap]) -> Result:
     """Turn a one-step model into a whole-sequence model. `state` maps an input to the output that feeds it."""
-    job = Job("wrap", options, output)
-    step = job.read(model)
-    wrapped = wrap_model(step, options.get("state") or {}, split_names(options["slice"]))
-    return job.deliver(Result("wrap", wrapped, Summary.of(wrapped), Summary.of(step)))
+    with Job("wrap", options, output) as job:
+        step = job.read(model)
+        wrapped = wrap_model(step, options.get("state") or {}, split_names(options["slice"]))
+        return job.deliver(Result("wrap", wrapped, Summary.of(wrapped), Summary.of(step)))
 
 
 def grad(model: Model, output: FilePath | None = None, **options: Unpack[keywords.Grad]) -> Result:
     """Add the backward pass, with respect to the inputs or weights in `wrt`."""
     from onnxloop.gradient import differentiate  # the other verbs do not pay for this import
 
-    job = Job("grad", options, output)
-    forward = job.read(model)
-    checkpoint, feed_weights = options.get("checkpoint", False), options.get("feed_weights", False)
-    both = differentiate(forward, split_names(options["wrt"]), checkpoint, feed_weights)
-    name_nodes(both)
-    return job.deliver(Result("grad", both, Summary.of(both), Summary.of(forward)))
+    with Job("grad", options, output) as job:
+        forward = job.read(model)
+        checkpoint, feed_weights = options.get("checkpoint", False), options.get("feed_weights", False)
+        both = differentiate(forward, split_names(options["wrt"]), checkpoint, feed_weights)
+        name_nodes(both)
+        return job.deliver(Result("grad", both, Summary.of(both), Summary.of(forward)))
 
 
 def triton(model: Model, output: FilePath, **options: Unpack[keywords.Triton]) -> Result:
     """Put a model and its library into `output`, which is one model's folder in a Triton model repository."""
     folder, version = Path(output), options.get("model_version", 1)
-    job, library = Job("triton", options, folder / str(version) / "model.onnx"), _named_library(options.get("library"))
-    if version < 1:
-        raise OnnxloopError("--model-version must be at least 1")
-    build = _as_built(job.read(model), library)
-    served = options.get("served_from") or folder.resolve().parent.as_posix()
-    config = model_config(build.model, served, folder.resolve().name, version, build.suffix if library else None)
-    result = job.deliver(Result("triton", build.model, Summary.of(build.model)), build if library else None)
-    write_texts({"config.pbtxt": config}, folder)
-    result.written.append(folder / "config.pbtxt")
-    return result
+    with Job("triton", options, folder / str(version) / "model.onnx") as job:
+        library = _named_library(options.get("library"))
+        if version < 1:
+            raise OnnxloopError("--model-version must be at least 1")
+        build = _as_built(job.read(model), library)
+        served = options.get("served_from") or folder.resolve().parent.as_posix()
+        config = model_config(build.model, served, folder.resolve().name, version, build.suffix if library else None)
+        result = job.deliver(Result("triton", build.model, Summary.of(build.model)), build if library else None)
+        write_texts({"config.pbtxt": config}, folder)
+        result.written.append(folder / "config.pbtxt")
+        return result
 
 
 def list_passes() -> dict[str, str]:

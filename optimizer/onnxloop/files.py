@@ -11,10 +11,11 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
 from onnxloop import external
+from onnxloop.damage import decode_text, has_undecoded_text
 from onnxloop.errors import OnnxloopError
 from onnxloop.foreign import refuse_other_formats, require_content
 from onnxloop.limits import TOO_DEEP, require_within_limits
-from onnxloop.protos import fits_one_file
+from onnxloop.protos import copy_of, fits_one_file
 from onnxloop.publishing import publish, staging
 
 FilePath = str | os.PathLike[str]
@@ -42,6 +43,8 @@ def read_model(
     if isinstance(model, ModelProto):
         if external.on_disk(model):
             raise OnnxloopError("the model's external data is not loaded: pass its path, or load it with onnx.load")
+        if has_undecoded_text(model):
+            decode_text(model := copy_of(model))
         source = Source(model)
     else:
         with _reading(Path(model)):
@@ -61,7 +64,7 @@ def _read_path(path: Path, *options: object) -> Source:
     if not path.exists():
         raise OnnxloopError(f"{path} does not exist")
     refuse_other_formats(path)
-    model = _parse(path)
+    decode_text(model := _parse(path))
     return Source(model, path, external.attach_data(model, path))
 
 

@@ -8,12 +8,13 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from onnx import ModelProto
 
 from onnxloop import external
+from onnxloop.damage import require_valid
 from onnxloop.errors import OnnxloopError, RejectedError, one_line
 from onnxloop.files import (
     FilePath,
@@ -71,6 +72,15 @@ class Job:
         self.progress = self._options.get("progress", lambda stage: None)
         self.pins = self._options.get("set", {})
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        """All code takes a model to be valid. So an exception is a fault of ours only if the model is."""
+        if isinstance(error, Exception) and not isinstance(error, OnnxloopError):
+            for source in self._sources:
+                require_valid(source.model)
+
     def read(self, model: Model, pinned: bool = True) -> ModelProto:
         """The first model that is read is the subject, and the last is the original."""
         outputs = split_names(self._options.get("outputs", ()))
@@ -85,8 +95,9 @@ class Job:
         if not self._sources and source.converted and fits_one_file(source.model):
             # Only a converter knows which files it read.
             self._converted_sha256 = hashlib.sha256(source.model.SerializeToString(deterministic=True)).hexdigest()
+        self._sources.append(source)
         narrowed = specialize(source.model, outputs, self.pins if pinned else {}, self._options.get("shape"))
-        self._sources.append(replace(source, model=narrowed))
+        self._sources[-1] = replace(source, model=narrowed)
         return narrowed
 
     @cached_property
