@@ -1,97 +1,105 @@
-"""Check and time the CUDA kernels on workloads, beside the JAX ports on the same card; write a table.
+"""Check and time the CUDA kernels through `session.run` on plain ONNX Runtime, beside the JAX ports; write a table.
 
-Needs CuPy, and JAX with CUDA. Where ONNX Runtime's CUDA provider works, it also times the original, `optimize` and
-`compile` there. Each FOLDER is a workload, or a folder of them.
+Each FOLDER is a workload, or a folder of them. The part `forward` runs the models, `gradients` runs their backward
+passes, and `sanitizers` runs the other chosen parts under compute-sanitizer; alone, it takes both and times nothing.
+Timing needs CuPy, and JAX with CUDA. Where onnxruntime-gpu is installed, its CUDA provider is measured too.
 """
 
 import argparse
 import multiprocessing
 import os
+import pickle
 import shutil
 import subprocess
 import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+import time
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
 from pathlib import Path
 from statistics import geometric_mean
 
-import numpy as np
-from measure import markdown, ratio_text
-from run import SIZES, workload_inputs
+import onnxruntime as ort
+from folders import SIZES, workloads_in
+from gpu_cases import JAX, JAX_WITH_COPIES, KERNELS, ON_PROVIDER, ORIGINAL, SESSION, Case, measure
+from measure import Outcome, markdown, ratio_text
 
-import onnxloop
-from onnxloop.errors import one_line
-from onnxloop.runtime.compare import distance
-from onnxloop.runtime.session import Program, open_session, race
+from onnxloop.errors import OnnxloopError, one_line
 
-PROVIDER = "CUDAExecutionProvider"
-
-
-def build(folder: Path, scratch: Path) -> None:
-    """Both results, and the original's outputs on the CPU at each size."""
-    (out := scratch / folder.name).mkdir()
-    onnxloop.compile(folder / "model.onnx", out / "compile.onnx", device="cuda", check=False)
-    onnxloop.optimize(folder / "model.onnx", out / "optimize.onnx", device="cuda", check=False)
-    original = open_session(Program(folder / "model.onnx"))
-    for size in SIZES:
-        np.savez(out / f"{size}.npz", *original.run(None, workload_inputs(folder, size)))
+PARTS = ["forward", "gradients", "sanitizers"]
+TOOLS = ["memcheck", "racecheck", "synccheck"]
+PAIRS = [(ORIGINAL, SESSION), (JAX_WITH_COPIES, SESSION), (JAX, KERNELS)]
+PAIRS += [(ON_PROVIDER["original"], ON_PROVIDER[name]) for name in ("optimize", "compile")]
+CORES = os.cpu_count() or 1
+LATE, REFUSED = "no result in time", "refused: "
 
 
-def kernels_on(folder: Path, scratch: Path, size: str):
-    from cupy_kernels import bind
+class Child:
+    """A case in a process of its own, since a fault on the card spoils a whole process."""
 
-    out = scratch / folder.name
-    return bind(out / "compile.onnx", out / "compile.kernels.so", workload_inputs(folder, size))
+    def __init__(self, case: Case, sizes: list[str], timed: bool) -> None:
+        self.case, self.built, self.outcomes, self.error = case, "-", {}, ""
+        self._pipe, theirs = multiprocessing.Pipe()
+        self._process = multiprocessing.get_context("spawn").Process(target=serve, args=(theirs, case, sizes, timed))
+        self._process.start()
+        theirs.close()
 
+    def wait_until_ready(self, deadline: float) -> None:
+        self.built = self._receive(deadline) or self.built
+        self.outcomes = self._receive(deadline) or {}
 
-def on_provider(model: Path, library: Path | None, feed: dict):
-    import onnxruntime as ort
+    def finish(self, deadline: float) -> None:
+        if not self.error:
+            self._pipe.send("go")
+            self.outcomes = self._receive(deadline) or self.outcomes
+        self._process.kill()
+        self._process.join()
 
-    options = ort.SessionOptions()
-    options.log_severity_level = 4
-    if library:
-        options.register_custom_ops_library(str(library))
-    session = ort.InferenceSession(str(model), options, providers=[(PROVIDER, {"use_tf32": "0"})])
-    if PROVIDER not in session.get_providers():
-        raise RuntimeError("the CUDA provider did not start")
-    return partial(session.run, None, feed)
-
-
-def fastest_port(folder: Path, feed: dict):
-    import jax
-    from jax_ports import variants
-
-    jax.config.update("jax_default_matmul_precision", "highest")  # its default, TF32, gives other results
-    runs = variants(folder, feed)
-    for run in runs:
-        run()
-    return runs[int(np.argmin(race(runs, 0.05)))] if runs else None
-
-
-def measure(folder: Path, scratch: Path, size: str, provider: bool) -> dict[str, float | str]:
-    feed, out = workload_inputs(folder, size), scratch / folder.name
-    expected = list(np.load(out / f"{size}.npz").values())
-    makers = {"kernels": partial(kernels_on, folder, scratch, size), "JAX": partial(fastest_port, folder, feed)}
-    if provider:
-        makers["original"] = partial(on_provider, folder / "model.onnx", None, feed)
-        makers["optimize"] = partial(on_provider, out / "optimize.onnx", None, feed)
-        makers["compile"] = partial(on_provider, out / "compile.onnx", out / "compile.kernels.so", feed)
-    outcomes, runs = {}, {}
-    for name, make in makers.items():
+    def _receive(self, deadline: float):
         try:
-            if run := make():
-                arrays = [x.get() if hasattr(x, "get") else np.asarray(x) for x in run()]
-                same = distance([x.astype(np.int64) if x.dtype.kind == "i" else x for x in arrays], expected) <= 1
-                (runs if same else outcomes)[name] = run if same else "wrong"
-        except Exception as error:
-            outcomes[name] = f"fails: {one_line(error, 80)}"
-    return outcomes | dict(zip(runs, race([*runs.values()], 0.1 * len(runs)) if runs else [], strict=True))
+            if not self.error and self._pipe.poll(max(deadline - time.monotonic(), 0)):
+                answer, self.error = self._pipe.recv()
+                return answer
+            self.error = self.error or LATE
+        except EOFError:
+            self.error = "crashes"
+        self._process.kill()
+        return None
+
+    @property
+    def is_right(self) -> bool:
+        ours = [t for row in self.outcomes.values() for name, t in row.items() if name not in (JAX, JAX_WITH_COPIES)]
+        return not self.error and all(isinstance(t, float) or t == "right" for t in ours)
 
 
-def table(rows: dict[str, dict], provider: bool) -> str:
-    pairs = [("JAX", "kernels"), *([("original", "optimize"), ("original", "compile")] if provider else [])]
-    names = list(dict.fromkeys(name for pair in pairs for name in pair))
+def serve(pipe: Connection, case: Case, sizes: list[str], timed: bool) -> None:
+    try:
+        for stage, answer in enumerate(measure(case, sizes, timed)):
+            pipe.send((answer, ""))
+            if stage == 1:
+                pipe.recv()
+    except Exception as error:
+        no_gradient = isinstance(error, OnnxloopError) and case.gradient and not (case.home / "original.onnx").exists()
+        pipe.send((None, f"{REFUSED if no_gradient else 'fails: '}{one_line(error, 120)}"))
+
+
+def run_cases(cases: list[Case], sizes: list[str], timed: bool, seconds: float) -> list[Child]:
+    """They are built and compared side by side, and timed one at a time while the others wait."""
+    batches = [cases[start : start + 2 * CORES] for start in range(0, len(cases), 2 * CORES)]
+    end, done = time.monotonic() + seconds, []
+    for left, batch in zip(range(len(batches), 0, -1), batches, strict=True):
+        start, children = time.monotonic(), [Child(case, sizes, timed) for case in batch]
+        for child in children:
+            child.wait_until_ready(start + (end - start) / left * (0.8 if timed else 1))
+        for child in children:
+            child.finish(max(start + (end - start) / left, time.monotonic() + 1))
+        done += children
+    return done
+
+
+def table(rows: dict[str, dict[str, Outcome]]) -> str:
+    names = list(dict.fromkeys(name for row in rows.values() for name in row))
+    pairs = [pair for pair in PAIRS if set(pair) <= set(names)]
     lines, ratios = [], [[] for _ in pairs]
     for label, row in rows.items():
         lines.append([label, *(f"{t:.3f} ms" if isinstance(t := row.get(name, "-"), float) else t for name in names)])
@@ -100,58 +108,89 @@ def table(rows: dict[str, dict], provider: bool) -> str:
             column += [row[before] / row[after]] if timed else []
             lines[-1].append(ratio_text(column[-1]) if timed else "-")
     means = [f"{ratio_text(geometric_mean(column))} (of {len(column)})" if column else "-" for column in ratios]
-    header = ["workload", *names, *(f"{after} over {before}" for before, after in pairs)]
+    header = ["model", *names, *(f"{after} over {before}" for before, after in pairs)]
     return markdown(header, [*lines, ["**geometric mean**", *[""] * len(names), *means]])
 
 
-def sanitize(workloads: list[Path], scratch: Path) -> tuple[str, bool]:
+def report(part: str, children: list[Child], sizes: list[str]) -> list[str]:
+    rows = [[child.case.folder.name, child.built, child.error or "ran"] for child in children]
+    texts = [f"## {part.title()}", markdown(["model", "kernels, and the time to compile", "outcome"], rows)]
+    for size in sizes:
+        if found := {child.case.folder.name: child.outcomes[size] for child in children if size in child.outcomes}:
+            texts += [f"### {size.title()} size", table(found)]
+    return texts
+
+
+def sanitize(cases: list[Case], scratch: Path, seconds: float) -> tuple[str, bool]:
     if not shutil.which("compute-sanitizer"):
-        return "compute-sanitizer is not installed.", True
-    command = [sys.executable, __file__, *map(str, workloads), "--only-run", str(scratch)]
-    tools = ["memcheck", "racecheck", "synccheck"]
-    started = [
-        subprocess.Popen(["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", *command], stdout=sys.stderr)
-        for tool in tools
-    ]
-    verdicts = ["clean" if process.wait() == 0 else "NOT CLEAN" for process in started]
-    summary = ", ".join(f"{tool} {verdict}" for tool, verdict in zip(tools, verdicts, strict=True))
-    return f"compute-sanitizer, at small size: {summary}.", set(verdicts) == {"clean"}
+        return "compute-sanitizer is not installed.", False
+    end, count = time.monotonic() + seconds, min(max(CORES // len(TOOLS), 1), len(cases))
+
+    def verdicts(tool: str, share: int) -> dict[str, str]:
+        """A process takes long to start under a tool, so each has several cases and names those that it finished."""
+        (list_file := scratch / f"{tool}{share}").write_bytes(pickle.dumps(ours := cases[share::count]))
+        command = ["compute-sanitizer", "--tool", tool, sys.executable, __file__, "--only-run", str(list_file)]
+        limit = ["timeout", "--signal=KILL", f"{max(end - time.monotonic(), 1):.0f}"]  # of its whole process group
+        output = subprocess.run([*limit, *command], stdout=subprocess.PIPE, text=True).stdout
+        found = {}
+        for case in ours:
+            said, finished, output = output.partition(f"finished {case.home.name}\n")
+            faults = [
+                line for line in said.splitlines() if line.startswith("=====") and "COMPUTE-SANITIZER" not in line
+            ]
+            print(*faults[:20], sep="\n", end="\n" * bool(faults), file=sys.stderr)
+            found[case.home.name] = "NOT CLEAN" if faults else "clean" if finished else "not finished"
+        return found
+
+    with ThreadPoolExecutor(len(TOOLS) * count) as pool:
+        futures = {tool: [pool.submit(verdicts, tool, share) for share in range(count)] for tool in TOOLS}
+    lines, clean = [], True
+    for tool, shares in futures.items():
+        found = {name: verdict for share in shares for name, verdict in share.result().items()}
+        others = [f"; {name} {verdict}" for name, verdict in found.items() if verdict != "clean"]
+        lines.append(f"- {tool}: {len(found) - len(others)} of {len(found)} clean{''.join(others)}.")
+        clean &= not others
+    return "\n".join(["Through `session.run`, at the smallest size:\n", *lines]), clean
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folders", nargs="+", type=Path, metavar="FOLDER")
-    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results", help="the folder to write to")
+    parser.add_argument(
+        "folders", nargs="*", type=Path, default=[Path(__file__).parent / "workloads"], metavar="FOLDER"
+    )
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=SIZES)
+    parser.add_argument("--no-timing", action="store_true", help="only compare the results")
+    parser.add_argument("--seconds", type=float, default=540, help="the longest that a part may take")
+    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results/gpu.md", help="the file to write")
     parser.add_argument("--only-run", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    workloads = [path.parent.resolve() for root in args.folders for path in sorted(root.rglob("workload.json"))]
     if args.only_run:
-        for folder in workloads:
-            kernels_on(folder, args.only_run, "small")()
+        for case in pickle.loads(args.only_run.read_bytes()):
+            case.open("compile")(case.feed(case.sizes[0]))()
+            print(f"finished {case.home.name}", flush=True)
         return
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    import cupy
-    import onnxruntime as ort
-
-    provider = PROVIDER in ort.get_available_providers()
-    card = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
-    absent = " onnxruntime-gpu is not installed, so nothing ran under the CUDA provider."
-    parts = ["# GPU results", f"{card}. Kernels are called through their C entry points.{'' if provider else absent}"]
-    right = True
-    with tempfile.TemporaryDirectory() as name:
-        scratch = Path(name)
-        with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-            list(pool.map(partial(build, scratch=scratch), workloads))
-        for size in SIZES:
-            rows = {folder.name: measure(folder, scratch, size, provider) for folder in workloads}
-            right &= all(isinstance(t, float) for row in rows.values() for name, t in row.items() if name != "JAX")
-            parts += [f"## {size.title()} size", table(rows, provider)]
-            print(*parts[-2:], sep="\n\n", flush=True)
-        verdict, clean = sanitize(workloads, scratch)
-    print(*parts[:2], verdict, sep="\n\n")
-    args.out.mkdir(parents=True, exist_ok=True)
-    (args.out / "gpu.md").write_text("\n\n".join([*parts, verdict]) + "\n")
-    sys.exit(0 if right and clean else 1)
+    query = ["nvidia-smi", "--id=0", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    card, driver = subprocess.check_output(query, text=True).strip().split(", ")
+    texts = ["# GPU results", f"{card}, driver {driver}; ONNX Runtime {ort.__version__} for {ort.get_device()}."]
+    chosen, right, sound = [part for part in PARTS[:2] if part in args.parts], True, []
+    with tempfile.TemporaryDirectory() as scratch:
+        for part in chosen or PARTS[:2]:
+            cases = [Case(folder, part == "gradients", Path(scratch)) for folder in workloads_in(args.folders)]
+            seconds = args.seconds if chosen else args.seconds / 4
+            children = run_cases(cases, args.sizes, bool(chosen) and not args.no_timing, seconds)
+            right &= all(child.is_right or child.error.startswith(REFUSED) for child in children)
+            sound += [child.case for child in children if child.outcomes]
+            texts += (added := report(part, children, args.sizes))
+            print(*added, sep="\n\n", flush=True)
+        if "sanitizers" in args.parts:
+            verdict, clean = sanitize(sound, Path(scratch), args.seconds if chosen else args.seconds / 2)
+            texts, right = [*texts, "## Sanitizers", verdict], right and clean
+            print(verdict)
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+    args.out.write_text("\n\n".join(texts) + "\n")
+    sys.exit(0 if right else 1)
 
 
 if __name__ == "__main__":

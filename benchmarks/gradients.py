@@ -13,8 +13,8 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+from folders import SIZES, workload_inputs
 from measure import Run, contest, machine, markdown, ratio_text, use_one_core
-from run import SIZES, workload_inputs
 
 import onnxloop
 from onnxloop.gradient import differentiate

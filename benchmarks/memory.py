@@ -15,8 +15,8 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+from folders import SIZES, workload_inputs
 from measure import OPTIMIZE, ORIGINAL, markdown, our_programs
-from run import SIZES, workload_inputs
 
 from onnxloop.journal import MEMORY_BUDGET
 from onnxloop.passes.footprint import footprint

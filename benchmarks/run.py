@@ -13,28 +13,15 @@ from concurrent.futures.process import BrokenProcessPool
 from dataclasses import asdict, replace
 from pathlib import Path
 
-import numpy as np
+from folders import SIZES, workload_inputs, workloads_in
 from limits import limit_of, peak_flops
 from measure import COMPILE, OPTIMIZE, Outcome, cell, contest, machine, our_programs, use_one_core
 from peers import PEERS, in_onnxruntime
 from tables import Row, chart, table
 
 from onnxloop.errors import one_line
-from onnxloop.runtime.session import Feed
 
-SIZES = ["small", "usual", "large"]
 FOLDERS = [Path(__file__).parent / "workloads", Path(__file__).parents[1] / "models"]
-
-
-def workload_inputs(folder: Path, size: str) -> Feed:
-    workload = json.loads((folder / "workload.json").read_text())
-    random, feed = np.random.default_rng(0), {}
-    for name, spec in workload["inputs"].items():
-        shape = [workload["sizes"][size].get(dim, dim) for dim in spec["shape"]]
-        normal = spec["dist"] == "normal"
-        values = random.standard_normal(shape) if normal else random.uniform(spec["low"], spec["high"], shape)
-        feed[name] = values.astype(np.float32)
-    return feed
 
 
 def measure_workload(folder: Path, sizes: list[str], peers: list[str], peak: float) -> list[Row]:
@@ -79,7 +66,7 @@ def main() -> None:
     parser.add_argument("--peers", nargs="*", choices=list(PEERS), default=list(PEERS))
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results", help="the folder to write to")
     args = parser.parse_args()
-    workloads = [path.parent.resolve() for root in args.folders for path in sorted(root.rglob("workload.json"))]
+    workloads = workloads_in(args.folders)
     if not workloads:
         parser.error("no workload.json there")
 

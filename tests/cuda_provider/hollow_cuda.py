@@ -23,7 +23,7 @@ from onnxloop.kernels.toolchain import compiler_for
 CAPI = Path(find_spec("onnxruntime").origin).with_name("capi")
 PROVIDERS = [CAPI / f"libonnxruntime_providers_{name}.so" for name in ("cuda", "tensorrt")]
 POSSIBLE = sys.platform == "linux" and all(map(Path.exists, PROVIDERS))
-COUNTERS = ("launches", "uploads", "downloads", "device_copies", "synchronizations", "replays")
+COUNTERS = ("launches", "uploads", "downloads", "device_copies", "synchronizations", "replays", "forbidden")
 _SYMBOL_TABLE_BYTES = 1 << 20
 
 

@@ -1,6 +1,9 @@
 """Our table, predictions and prepared models against the real CUDA provider, over libraries that compute nothing."""
 
+import ctypes
 import pickle
+import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -19,7 +22,7 @@ import onnxloop
 from onnxloop.provider.placement import Cost, place
 from onnxloop.provider.table import TABLE
 from onnxloop.runtime.engine import Replay
-from support import assert_close, loop, normal, parse
+from support import assert_close, loop, normal, parse, session
 
 pytestmark = pytest.mark.skipif(not hollow_cuda.POSSIBLE, reason="needs onnxruntime-gpu on Linux")
 STORED = TABLE.read_text(encoding="utf-8").splitlines()
@@ -34,16 +37,23 @@ def call(tmp_path_factory):
         yield call
 
 
-def cuda_session(model):
+def cuda_session(model, library=None, setting=None):
     options = ort.SessionOptions()
     options.graph_optimization_level, options.log_severity_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL, 4
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    if setting:
+        options.add_session_config_entry("onnxloop.device", setting)
+    if library:
+        options.register_custom_ops_library(str(library))
     return ort.InferenceSession(model.SerializeToString(), options, ["CUDAExecutionProvider"], enable_fallback=False)
 
 
 def operators_on_cpu(model):
-    session = cuda_session(model)
-    parts = [part for part in session.get_provider_graph_assignment_info() if part.ep_name.startswith("CPU")]
+    return left_to_cpu(cuda_session(model))
+
+
+def left_to_cpu(runner):
+    parts = [part for part in runner.get_provider_graph_assignment_info() if part.ep_name.startswith("CPU")]
     return Counter(node.op_type for part in parts for node in part.get_nodes())
 
 
@@ -149,6 +159,53 @@ def test_the_provider_launches_and_replays_a_compiled_loop(call):
     pytest.importorskip("nvidia.cu13")
     notes = ["the check ran on the CPU provider; the CUDA kernels were not run"]
     assert call(launches_of_a_compiled_loop) == (notes, 1, 1)
+
+
+def first_calls_together():
+    models, start = [onnxloop.prepare(delay(size), as_is=True) for size in (3, "N")], threading.Barrier(8)
+
+    def first_call(number):
+        start.wait()
+        time.sleep(number * 0.005)
+        assert_close(
+            models[number % 3 == 2]({"x": normal(3), "h": normal(3, seed=number)})[:1], [normal(3, seed=number)]
+        )
+
+    with ThreadPoolExecutor(8) as pool:
+        return counted(lambda: list(pool.map(first_call, range(8))))["forbidden"], models[0].replays
+
+
+def test_other_threads_wait_for_a_capture_to_end(call):
+    assert call(first_calls_together) == (0, True)
+
+
+def run_compiled(model, feed, folder, card=None, setting=None):
+    """The launches of one run under the CUDA provider, the kernels that it left to the CPU, and the outputs."""
+    result = onnxloop.compile(model, folder / "out.onnx", device="cuda", check=False)
+    facts = (ctypes.c_int * 5).in_dll(ctypes.CDLL("libcuda.so.1"), "card")
+    usual, facts[:] = facts[:], card or facts[:]
+    runner, outputs = cuda_session(result.model, result.library_path, setting), []
+    launches = counted(lambda: outputs.extend(runner.run(None, feed)))["launches"]
+    facts[:] = usual
+    return launches, sum(op.startswith("kernel_") for op in left_to_cpu(runner).elements()), outputs
+
+
+@pytest.mark.parametrize("setting", [None, "cuda"])
+def test_a_kernel_that_reads_a_shape_as_data_stays_on_the_device(call, tmp_path, setting):
+    pytest.importorskip("nvidia.cu13")
+    text = "g (float[B,N,2] x) => (float[B,N,2] y) { s = Shape<end=2>(x) f = Cast<to=1>(s) a = Div(x, f)"
+    model = parse(text + " b = Sin(a) y = Softmax(b) }")
+    assert call(run_compiled, model, {"x": normal(3, 5, 2)}, tmp_path, None, setting)[:2] == (1, 0)
+
+
+@pytest.mark.parametrize("card", [(7, 0, 32, 65536, 13000), (9, 0, 32, 65536, 12080), (9, 0, 1, 65536, 13000)])
+def test_a_kernel_that_the_card_cannot_run_is_placed_on_the_cpu(call, tmp_path, card):
+    pytest.importorskip("nvidia.cu13")
+    signature, body = "(float[1,288] h) => (float[1,288] y)", "m = MatMul(s, w) t = Sin(m)"
+    model = loop(signature, ["float[1,288] s = h -> t -> y"], body, n=9, w=normal(288, 288) / 32)
+    launches, on_cpu, outputs = call(run_compiled, model, feed := {"h": normal(1, 288)}, tmp_path, card)
+    assert (launches, on_cpu) == (0, 1)
+    assert_close(outputs, session(model).run(None, feed))
 
 
 def replays(text):

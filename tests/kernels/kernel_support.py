@@ -7,6 +7,7 @@ from unittest import mock
 
 import numpy as np
 import onnx
+from card import has_card, on_card
 from emulation import emulated
 from standalone import runs_natively
 
@@ -50,9 +51,11 @@ def sessions(model, folder, cuda=True, threads=1, **settings):
     for variant in filter(runs_natively, host_target().variants):
         with mock.patch.dict(os.environ, ONNXLOOP_VARIANT=variant.name):
             found[variant.name] = session(built.model, library, threads)
-    if cuda:
+    if cuda and has_card():
+        found["cuda"] = on_card(model, folder, **settings)
+    elif cuda:
         device = emulated(model, folder, nvrtc=False, **settings)
-        found["cuda"] = session(device.model, device.library)
+        found["cuda"] = device.session()
     return built.model, found
 
 

@@ -2,6 +2,7 @@
 // FUNCTIONS(X) lists that file's functions.
 #undef _FORTIFY_SOURCE // it forbids jumps between stacks
 #include <math.h>
+#include <sched.h>
 #include <setjmp.h>
 #include <stdint.h>
 #include <stdlib.h>
@@ -10,7 +11,7 @@
 #include <ucontext.h>
 
 enum { PROCESSORS = 32, STACK_BYTES = (1 << 16) + 320, MOST_THREADS = PROCESSORS * 512, PATIENCE = 50 };
-enum { INVALID_VALUE = 1, NOT_FOUND = 500, DEADLOCK = 702 };
+enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_CONTEXT = 201, NOT_FOUND = 500, ILLEGAL_ADDRESS = 700, DEADLOCK = 702 };
 
 struct Warp {
     unsigned arrived;
@@ -115,8 +116,25 @@ template <typename... Taken> static void call(void (*function)(), void **, Taken
     ((void (*)(Taken...))function)(taken...);
 }
 
+// Within a context that the caller pushed, the device only reaches what cuMemAlloc gave. Otherwise the tensors are those
+// of the CPU provider, which stands in for the CUDA provider.
+static __thread int pushed;
+static struct Allocation { char *start; size_t bytes; } allocations[4096];
+static bool stray;
+
+static bool on_device(const void *memory, size_t bytes = 0) {
+    if (!pushed) return true;
+    for (Allocation &a : allocations)
+        if (a.start <= (char *)memory && (char *)memory + bytes <= a.start + a.bytes) return true;
+    return false;
+}
+
+template <typename T> static void check_argument(T) {}
+template <typename T> static void check_argument(T *memory) { stray |= memory && !on_device(memory); }
+
 template <typename First, typename... Rest, typename... Taken>
 static void call(void (*function)(First, Rest...), void **arguments, Taken... taken) {
+    if (!threadIdx.x && !blockIdx.x) check_argument(*(First *)*arguments);
     call((void (*)(Rest...))function, arguments + 1, taken..., *(First *)*arguments);
 }
 
@@ -130,7 +148,17 @@ static Function functions[] = {FUNCTIONS(ENTRY)};
 
 static Function *running;
 static void **running_arguments;
-static int launches, waits;
+
+#pragma GCC visibility push(default)
+struct Counts { long launches, waits, uploaded, downloaded, allocated; } counts; // the last three in bytes
+struct Card { int major = 9, minor = 0, processors = PROCESSORS, shared_bytes = 227 * 1024, driver = 13000; } card;
+#pragma GCC visibility pop
+
+struct Turn { // one thread at a time has the device
+    static inline bool taken;
+    Turn() { while (__atomic_exchange_n(&taken, true, __ATOMIC_ACQUIRE)) sched_yield(); }
+    ~Turn() { __atomic_store_n(&taken, false, __ATOMIC_RELEASE); }
+};
 
 static void run_fiber() {
     running->run(running_arguments);
@@ -178,30 +206,73 @@ static int run_blocks(int first, int count, int shared_bytes) {
 }
 
 static int launch(Function *function, int blocks, int threads, int shared_bytes, void **arguments, int together) {
-    if (blocks < 1 || threads % 32 || threads > 1024 || shared_bytes > 96 * 1024 || together > PROCESSORS)
+    if (blocks < 1 || threads % 32 || threads > 1024 || shared_bytes > card.shared_bytes || together > card.processors)
         return INVALID_VALUE;
+    Turn turn;
     running = function, running_arguments = arguments, blockDim.x = threads, gridDim.x = blocks;
-    launches++;
+    counts.launches++, stray = false;
     for (int first = 0; first < blocks; first += together)
         if (int failure = run_blocks(first, together, shared_bytes)) return failure;
-    return 0;
+    return stray ? ILLEGAL_ADDRESS : 0;
 }
 
 #pragma GCC visibility push(default)
 extern "C" {
-int launches_so_far() { return launches; }
-int waits_so_far() { return waits; }
-
+int cuInit(int) { return 0; }
+int cuGetExportTable() { return 801; } // not supported: NVRTC asks for the driver's cache
 int cuGetErrorString(int code, const char **text) { return *text = code == DEADLOCK ? "deadlock" : "invalid", 0; }
+int cuDriverGetVersion(int *version) { return *version = card.driver, 0; }
+int cuDeviceGetCount(int *count) { return *count = 1, 0; }
+int cuDevicePrimaryCtxRetain(void **context, int) { return *context = &scheduler, 0; }
 int cuCtxGetCurrent(void **context) { return *context = &scheduler, 0; }
+int cuCtxPushCurrent_v2(void *context) { return context == &scheduler ? pushed++, 0 : INVALID_CONTEXT; }
+int cuCtxPopCurrent_v2(void **) { return pushed--, 0; }
 int cuCtxGetDevice(int *device) { return *device = 0; }
-int cuDeviceGetAttribute(int *value, int attribute, int) { return *value = attribute == 16 ? PROCESSORS : 9, 0; }
-int cuModuleLoadData(void **, const void *image) { return memcmp(image, "\177ELF", 4) ? INVALID_VALUE : 0; }
-int cuFuncSetAttribute(void *, int, int) { return 0; }
+int cuModuleUnload(void *) { return 0; }
+int cuFuncSetAttribute(void *, int, int bytes) { return bytes > card.shared_bytes ? INVALID_VALUE : 0; }
 int cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, void *, int, size_t) { return *blocks = 1, 0; }
 int cuMemsetD8Async(void *memory, unsigned char byte, size_t bytes, void *) { return memset(memory, byte, bytes), 0; }
-int cuMemcpyDtoHAsync_v2(void *host, const void *device, size_t bytes, void *) { return memcpy(host, device, bytes), 0; }
-int cuStreamSynchronize(void *) { return waits++, 0; }
+int cuStreamSynchronize(void *) { return counts.waits++, 0; }
+
+int cuDeviceGetAttribute(int *value, int name, int) {
+    *value = name == 16 ? card.processors : name == 75 ? card.major : name == 76 ? card.minor : card.shared_bytes;
+    return 0;
+}
+
+// Machine code names its capability in the ELF header's flags, in a place that depends on the ABI's version.
+int cuModuleLoadData(void **, const unsigned char *image) {
+    if (memcmp(image, "\177ELF", 4)) return strstr((const char *)image, "\n.version 9.0\n") ? 0 : INVALID_VALUE;
+    const int capability = image[image[8] < 8 ? 48 : 49];
+    return capability / 10 == card.major && capability % 10 <= card.minor ? 0 : INVALID_VALUE;
+}
+
+int cuMemAlloc_v2(void **memory, size_t bytes) {
+    Turn turn;
+    if (!pushed) return INVALID_CONTEXT;
+    for (Allocation &a : allocations)
+        if (!a.start && bytes < 1u << 30) {
+            a = {(char *)(*memory = memset(malloc(bytes), 0xff, bytes)), bytes};
+            return counts.allocated += bytes, 0;
+        }
+    return OUT_OF_MEMORY;
+}
+
+int cuMemFree_v2(void *memory) {
+    Turn turn;
+    for (Allocation &a : allocations)
+        if (pushed && a.start == memory) return counts.allocated -= a.bytes, a = {}, free(memory), 0;
+    abort();
+}
+
+int cuMemcpyHtoDAsync_v2(void *device, const void *host, size_t bytes, void *) {
+    Turn turn;
+    return on_device(device, bytes) ? counts.uploaded += bytes, memcpy(device, host, bytes), 0 : ILLEGAL_ADDRESS;
+}
+
+int cuMemcpyDtoHAsync_v2(void *host, const void *device, size_t bytes, void *) {
+    Turn turn;
+    return on_device(device, bytes) ? counts.downloaded += bytes, memcpy(host, device, bytes), 0 : ILLEGAL_ADDRESS;
+}
 
 int cuModuleGetFunction(Function **found, void *, const char *name) {
     for (Function &function : functions)

@@ -1,4 +1,4 @@
-"""Generated CUDA: built by NVRTC for real cards, and run here under emulation through the custom op's CUDA path."""
+"""Generated CUDA: built by NVRTC for real cards, and run here under emulation through both of the glue's paths."""
 
 import re
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from emulation import emulated
+from emulation import PATHS, emulated
 from kernel_support import EXAMPLES, example_feed
 from test_loop_kernels import feeds, recurrence
 
@@ -18,19 +18,18 @@ pytest.importorskip("nvidia.cu13", reason="needs the cuda extra")
 
 def run(model, inputs, folder, **options):
     result = emulated(model, folder, **options)
-    runner, original = session(result.model, result.library), session(model)
+    runners, original = [result.session(path) for path in PATHS], session(model)
     for feed in inputs:
-        assert_close(runner.run(None, feed), original.run(None, feed))
+        for runner in runners:
+            assert_close(runner.run(None, feed), original.run(None, feed))
     return result
 
 
 def launches_in_a_run(result, feed):
     """Launches and synchronizations, once the weights are packed."""
-    runner = session(result.model, result.library)
+    runner = result.session("provider")
     runner.run(None, feed)
-    before = result.counts()
-    runner.run(None, feed)
-    return tuple(np.subtract(result.counts(), before))
+    return result.counted(lambda: runner.run(None, feed))[:2]
 
 
 @pytest.mark.parametrize("folder", EXAMPLES, ids=lambda folder: folder.name)

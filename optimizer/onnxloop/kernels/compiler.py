@@ -12,7 +12,8 @@ from onnxloop.graph.save import save
 from onnxloop.journal import Entry, Journal, Settings
 from onnxloop.kernels.cpu.source import CpuFile
 from onnxloop.kernels.cuda.nvrtc import compile_images
-from onnxloop.kernels.cuda.source import cuda_source, embedded
+from onnxloop.kernels.cuda.operands import host_inputs, name_residents
+from onnxloop.kernels.cuda.source import CudaSource, cuda_source, embedded
 from onnxloop.kernels.fuse import fuse
 from onnxloop.kernels.groups import find_groups, gives_only_sizes, is_recurrent, stays_outside
 from onnxloop.kernels.ir import Program
@@ -56,11 +57,17 @@ def compile_model(proto: onnx.ModelProto, settings: Settings, journal: Journal, 
     sources = {file.variant: file.text for file in files}
     texts, capturable = {f"kernels_{variant.name}.c": text for variant, text in sources.items()}, True
     if settings.device == "cuda":
-        device, host, capturable = cuda_source(programs)
+        device, host, capturable = for_cuda(model, programs)
         texts |= {"kernels.cu": device, "kernels_cuda.c": host}
         sources[CUDA] = host + embedded(compile_images(device))
     library = build_library(sources, platform)
     return Compiled(model, library, platform.suffix, texts | native_files(), platform == host_target(), capturable)
+
+
+def for_cuda(model: onnx.ModelProto, programs: dict[str, Program]) -> CudaSource:
+    """Also marks the values in `model` that can stay on the device."""
+    name_residents(model, on_host := host_inputs(model, programs))
+    return cuda_source(programs, on_host)
 
 
 def extract_kernels(

@@ -28,7 +28,8 @@ FLAGS = (
     *("-fPIC", "-fvisibility=hidden", "-fomit-frame-pointer", "-fno-stack-protector"),
     *("-Wno-psabi", "-Werror=implicit-function-declaration"),
 )
-GLUE, CUDA_GLUE = ("register", "reload", "operator", "run", "pool", "on_cpu"), ("driver", "on_provider")
+GLUE = ("register", "variant", "reload", "operator", "run", "pool", "on_cpu")
+CUDA_GLUE = ("card", "launch", "on_provider", "by_copy", "resident")
 MOST_CACHED_BYTES = 256 << 20
 _ENTRY = re.compile(r"[0-9a-f]{64}\.\w+")  # the folder may hold the user's own files, too
 
@@ -79,13 +80,13 @@ def native_files() -> dict[str, str]:
     return {path.name: path.read_text(encoding="utf-8") for path in sorted(NATIVE.glob("*.[ch]"))}
 
 
-def build_library(sources: Mapping[Variant, str], target: Target) -> bytes:
+def build_library(sources: Mapping[Variant, str], target: Target, defines: Sequence[str] = ()) -> bytes:
     """A custom-op library from the source of each variant, for some or all of the target's variants."""
     compiler, native = compiler_for(target), native_files()
     variants = sorted(sources, key=lambda variant: variant.name)
     files = native | {f"{variant.name}.c": sources[variant] for variant in variants}
     units = {variant.name: variant.flags for variant in variants}
-    glue_flags = tuple(f"-DWITH_{variant.name}" for variant in variants)
+    glue_flags = (*(f"-DWITH_{variant.name}" for variant in variants), *defines)
     glue = [*GLUE, *CUDA_GLUE] if CUDA in sources else GLUE
     libraries = ["-lm", *["-ldl"] * (target.suffix == ".so")]
     setting = (compiler.command[1:], compiler.version, FLAGS, target)
@@ -116,7 +117,7 @@ def build_library(sources: Mapping[Variant, str], target: Target) -> bytes:
         except OSError as error:
             raise OnnxloopError(f"cannot build the kernels: {one_line(error)}") from None
 
-    return cached((setting, files), target.suffix, build_in_scratch)
+    return cached((setting, files, glue_flags), target.suffix, build_in_scratch)
 
 
 def cache_folder() -> Path:

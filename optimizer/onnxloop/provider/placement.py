@@ -67,12 +67,26 @@ class Placement:
 
 def place(model: ModelProto, kernel_domain: str | None = None) -> list[Placement]:
     """The main graph, then each loop. Nodes of `kernel_domain` are taken to be one launch each."""
+    return _Placer(standard_opset(model), kernel_domain).placements(_inferred(model, kernel_domain).graph)
+
+
+def host_made_inputs(model: ModelProto, kernel_domain: str) -> dict[str, set[int]]:
+    """For each kernel, the inputs that arrive from the host, such as a shape.
+
+    The provider would give the kernel back to the CPU for their sake, unless it asks for them on the host.
+    """
+    placer = _Placer(standard_opset(model), kernel_domain)
+    placer.placements(_inferred(model, kernel_domain).graph)
+    return placer.host_made
+
+
+def _inferred(model: ModelProto, kernel_domain: str | None) -> ModelProto:
     if fits_one_file(model):
         if others := [(f.domain, f.name) for f in model.functions if f.domain != kernel_domain]:
             model = onnx.inliner.inline_selected_functions(model, others)
         with suppress(onnx.shape_inference.InferenceError):  # types that stay unknown are taken to be supported
             model = onnx.shape_inference.infer_shapes(model)
-    return _Placer(standard_opset(model), kernel_domain).placements(model.graph)
+    return model
 
 
 def replayable(model: ModelProto, kernel_domain: str | None) -> bool:
@@ -106,6 +120,7 @@ class _Placer:
         self._opset, self._kernel_domain = opset, kernel_domain
         self._loops: list[Placement] = []
         self._seen = 0
+        self.host_made: dict[str, set[int]] = {}
 
     def placements(self, graph: GraphProto) -> list[Placement]:
         cost, nodes = self._graph(graph, {}, [DEVICE] * len(graph.input), [DEVICE] * len(graph.output))
@@ -124,7 +139,11 @@ class _Placer:
         for node in graph.node:
             if node.op_type == "Constant":
                 continue
-            reason = self._refusal(node, facts) or _follows_host(node, facts, made_on_host, given)
+            if node.domain == self._kernel_domain:
+                arriving = {at for at, name in enumerate(node.input) if name in made_on_host}
+                self.host_made[node.op_type], reason = self.host_made.get(node.op_type, set()) | arriving, ""
+            else:
+                reason = self._refusal(node, facts) or _follows_host(node, facts, made_on_host, given)
             device = HOST if reason else DEVICE
             places.append(NodePlace(node.op_type, node.name or next(filter(None, node.output), ""), device, reason))
             on_host = table.HOST_INPUTS.get(node.op_type, ())
@@ -167,7 +186,7 @@ class _Placer:
 
     def _refusal(self, node: NodeProto, facts: Facts) -> str:
         if node.domain not in ("", "ai.onnx"):
-            return "" if node.domain == self._kernel_domain else f"operators of {node.domain} are not in the table"
+            return f"operators of {node.domain} are not in the table"
         if node.op_type in GATES:
             attributes = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
             if refusal := table.cudnn_refusal(node.op_type, attributes, len(node.input) > PEEPHOLES):

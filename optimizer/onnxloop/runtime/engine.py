@@ -3,14 +3,14 @@
 import copy
 import threading
 from collections.abc import Callable, Mapping
-from contextlib import suppress
-from functools import cached_property
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
 from onnxruntime import OrtValue
 
 from onnxloop.errors import OnnxloopError, one_line
+from onnxloop.runtime.captures import TURNS
 from onnxloop.runtime.session import Feed
 
 # The outputs that stay on the device, each with a tensor that the caller no longer needs, or None.
@@ -25,19 +25,32 @@ class Engine:
         """`open_session(replay)` opens the model with or without graph capture."""
         self._open_session, self._device = open_session, device
         self.replay: Replay | None = None
-        if replay:
-            with suppress(Exception):  # ONNX Runtime has the last word on what it captures
-                self.replay = Replay(open_session(True), device)
-        session = self.replay.session if self.replay else self._session
+        self._plain: Any = None
+        self._opening = threading.Lock()
+        with TURNS.together() if device != "cpu" else nullcontext():
+            if replay:
+                with suppress(Exception):  # ONNX Runtime has the last word on what it captures
+                    self.replay = Replay(open_session(True), device)
+            session = self.replay.session if self.replay else self._session
         inputs, outputs = session.get_inputs(), session.get_outputs()
         self.inputs, self.outputs = [value.name for value in inputs], [value.name for value in outputs]
         self._binds = device != "cpu" and all(map(_is_numeric, inputs + outputs))
 
-    @cached_property
+    @property
     def _session(self) -> Any:
-        return self._open_session(False)
+        if self._plain is None:
+            with self._opening:
+                self._plain = self._plain or self._open_session(False)
+        return self._plain
 
     def run(self, feed: Feed, resident: Resident) -> list[Any]:
+        if self._device == "cpu":
+            return self._run(feed, resident)
+        may_capture = (replay := self.replay) and not replay.captured
+        with TURNS.alone() if may_capture else TURNS.together():
+            return self._run(feed, resident)
+
+    def _run(self, feed: Feed, resident: Resident) -> list[Any]:
         on_device = False
         try:
             for value in feed.values():
@@ -99,6 +112,7 @@ class Replay:
         for name in self._outputs:
             self._binding.bind_output(name, device)
         self._owner: dict[str, int] = {}
+        self.captured = False
 
     def takes(self, feed: Feed) -> bool:
         thread = threading.get_ident()
@@ -113,6 +127,7 @@ class Replay:
             buffer.update_inplace(feed[name])
         self._binding.synchronize_inputs()  # copies use another stream than the graph
         self.session.run_with_iobinding(self._binding)
+        self.captured = True
         results = [
             _copied(value, resident[name] or _like(value, self._device))
             if name in resident
@@ -125,7 +140,8 @@ class Replay:
 
 
 def host_copy(name: str, value: Any) -> Any:
-    return copy.deepcopy(_imported(name, value, keep_on_device=False))
+    with TURNS.together():
+        return copy.deepcopy(_imported(name, value, keep_on_device=False))
 
 
 def _is_numeric(value: Any) -> bool:

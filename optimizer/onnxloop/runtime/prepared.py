@@ -14,6 +14,7 @@ from onnxloop.errors import OnnxloopError, one_line
 from onnxloop.files import SCRATCH, library_path, save_to_run, writing_to
 from onnxloop.record import Check, Device, LeftOut
 from onnxloop.runtime.check import suits_optimizer
+from onnxloop.runtime.devices import BY_COPY
 from onnxloop.runtime.session import Feed, Program, open_session
 
 _MODEL = Path("model.onnx")
@@ -27,6 +28,7 @@ class Package:
     library: str | None
     optimized: bool  # by ONNX Runtime, as it loads
     data_folder: Path | None = None  # the weights of a large model stay where they are
+    by_copy: bool = False  # its CUDA kernels run under the CPU provider
 
     @classmethod
     def of(cls, model: ModelProto, library: bytes | None, suffix: str) -> "Package":
@@ -68,7 +70,8 @@ class Prepared:
         from onnxloop.runtime.engine import Engine  # imports ONNX Runtime, which the commands leave to a child
 
         self._arguments = package, device, threads, replay, check, left_out
-        self._engine = Engine(partial(package.open, device.name, threads), device.name, replay)
+        opened_on, tensors_on = (BY_COPY, "cpu") if package.by_copy else (device.name, device.name)
+        self._engine = Engine(partial(package.open, opened_on, threads), tensors_on, replay)
         self._every_output = dict.fromkeys(self._engine.outputs)
         self.device, self.reason, self.check, self.left_out = device.name, device.reason, check, list(left_out)
         self.inputs, self.outputs = tuple(self._engine.inputs), tuple(self._engine.outputs)

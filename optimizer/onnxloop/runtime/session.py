@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxloop.errors import OnnxloopError
-from onnxloop.runtime.devices import CPU_PROVIDER, CUDA_PROVIDER, require_cuda
+from onnxloop.runtime.devices import BY_COPY, CPU_PROVIDER, CUDA_PROVIDER, SETTING, require_card, require_cuda
 
 Feed = dict[str, Any]
 
@@ -22,7 +22,7 @@ class Program:
     library: Path | None = None
     optimized: bool = True  # ONNX Runtime's own graph optimizations
     threads: int = 1  # 0 leaves the choice to ONNX Runtime
-    device: str = "cpu"
+    device: str = "cpu"  # or "cuda", or BY_COPY
     replay: bool = False  # capture a run as a CUDA graph
     data_folder: Path | None = None  # where its side files are, if not beside it
     frugal: bool = False  # little memory before speed: weights are used where they lie
@@ -46,6 +46,10 @@ def open_session(program: Program) -> Any:
     if program.data_folder:
         source = program.path.read_bytes()
         options.add_session_config_entry(_DATA_FOLDER, str(program.data_folder))
+    if program.device == BY_COPY:
+        require_card()
+    if program.device != "cuda":
+        options.add_session_config_entry(SETTING, "cuda" if program.device == BY_COPY else "cpu")
     if program.library:
         options.register_custom_ops_library(str(program.library.resolve()))
     providers: list[Any] = [CPU_PROVIDER]

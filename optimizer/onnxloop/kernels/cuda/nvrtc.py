@@ -2,17 +2,29 @@
 
 import ctypes
 import re
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 from onnxloop.errors import OnnxloopError, one_line
 from onnxloop.kernels.toolchain import cached, native_files
 
-CAPABILITIES = (8, 9)  # each has machine code; later cards compile the PTX of the last
+CAPABILITIES = (75, 80, 90, 100, 120)  # machine code also serves the later cards of its major version
+_PTX_CAPABILITY = 90  # any other card from there on compiles this one's PTX
+_PTX_VERSION = b".version 9.0"  # that of driver 580; NVRTC names its own, whatever the code uses
 _OPTIONS = ("--std=c++17", "--fmad=false", "--disable-warnings")
 _HEADERS = ("device.h", "scalar.h")
+
+
+class Image(NamedTuple):
+    """As in driver.h."""
+
+    capability: int
+    is_ptx: bool
+    content: bytes
 
 
 @cache
@@ -28,8 +40,8 @@ def _library() -> ctypes.CDLL:
     raise OnnxloopError("CUDA kernels need NVRTC: pip install 'onnxloop[cuda]'")
 
 
-def compile_images(source: str) -> dict[int, bytes]:
-    """By the major version of the compute capability; 0 stands for PTX."""
+def compile_images(source: str, capabilities: Sequence[int] = CAPABILITIES) -> list[Image]:
+    """In the order in which a card should try them."""
     major, minor = ctypes.c_int(), ctypes.c_int()
     _library().nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
     headers = {name: native_files()[name] for name in _HEADERS}
@@ -40,8 +52,9 @@ def compile_images(source: str) -> dict[int, bytes]:
         return cached(key, f".{kind.lower()}", lambda: compiled(capability)[kind])
 
     with ThreadPoolExecutor() as pool:
-        images = dict(zip(CAPABILITIES, pool.map(partial(image, kind="CUBIN"), CAPABILITIES), strict=True))
-    return images | {0: image(CAPABILITIES[-1], "PTX")}
+        images = list(pool.map(lambda capability: Image(capability, False, image(capability, "CUBIN")), capabilities))
+    ptx = re.sub(rb"(?m)^\.version .*", _PTX_VERSION, image(_PTX_CAPABILITY, "PTX"))
+    return [*images, Image(_PTX_CAPABILITY, True, ptx)]
 
 
 def _compile(source: str, headers: dict[str, str], capability: int) -> dict[str, bytes]:
@@ -59,7 +72,7 @@ def _compile(source: str, headers: dict[str, str], capability: int) -> dict[str,
     texts, names = strings([*headers.values()]), strings([*headers])
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernels.cu", len(headers), texts, names)
     try:
-        options = [*_OPTIONS, f"--gpu-architecture=sm_{capability}0"]
+        options = [*_OPTIONS, f"--gpu-architecture=sm_{capability}"]
         if nvrtc.nvrtcCompileProgram(program, len(options), strings(options)):
             log = fetch("ProgramLog").decode(errors="replace")
             cause = re.search(r".*error.*", log)

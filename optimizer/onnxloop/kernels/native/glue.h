@@ -20,6 +20,7 @@ typedef struct {
     OrtCustomOp base;
     const Kernel *kernel;
     const Backend *backend;
+    const char *obstacle; // why a kernel that was meant for a GPU runs on the CPU
 } Operator;
 
 // One node of one session.
@@ -53,19 +54,36 @@ struct Backend {
     void (*destroy)(Instance *instance);
     void *(*acquire)(Frame *frame, int64_t bytes);
     void (*release)(Frame *frame, void *memory);
+    void (*settle)(Frame *frame); // if it is not NULL, it comes before the pool takes back what a kernel had
     const char *(*compute)(Frame *frame);
 };
 
-extern const Backend ON_CPU, ON_CUDA_PROVIDER;
+#define CPU_PROVIDER "CPUExecutionProvider"
+
+// on_cpu.c
+extern const Backend ON_CPU;
+void *acquire_from_pool(Frame *frame, int64_t bytes);
+
+// on_provider.c
+extern const Backend ON_CUDA_PROVIDER;
+const char *provider_obstacle(int kernel);
+
+// by_copy.c
+extern const Backend BY_COPY;
+extern atomic_bool has_other_readers; // a session may mix backends, so no value can stay on the device
+const char *start_copying(int kernel); // NULL, or why the card cannot run this kernel
 
 // operator.c
-Operator make_operator(const Kernel *kernel, const Backend *backend);
+Operator make_operator(const Kernel *kernel, const Backend *backend, const char *obstacle);
 int64_t bytes_of(const Operand *operand, const int64_t *shape);
 bool failed(Frame *frame, OrtStatus *status);
 
 // run.c
 extern const int64_t FIRST_CAPACITY;
 const char *run_kernel(Frame *frame);
+
+// variant.c: NULL if the CPU runs none.
+const Kernel *const *cpu_kernels(void);
 
 // reload.c: false if the library's file is still the one that was loaded.
 bool pass_to_successor(OrtSessionOptions *options, OrtStatus **status);

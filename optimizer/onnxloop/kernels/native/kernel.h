@@ -32,7 +32,7 @@ typedef const char *Entry(Call *call);
 typedef struct {
     int type;    // TensorProto.DataType
     int rank;
-    int on_host; // a size, which a CUDA kernel reads before it launches
+    int on_host; // a CUDA kernel wants it there, as it does a size that it reads before it launches
 } Operand;
 
 typedef struct {

@@ -10,7 +10,7 @@ static OrtStatus *create(Instance *instance, const OrtKernelInfo *info) {
 }
 
 static void destroy(Instance *instance) { pool_destroy(&instance->pool); }
-static void *acquire(Frame *frame, int64_t bytes) { return pool_acquire(&frame->instance->pool, frame, bytes); }
+void *acquire_from_pool(Frame *frame, int64_t bytes) { return pool_acquire(&frame->instance->pool, frame, bytes); }
 static void release(Frame *frame, void *memory) { pool_release(&frame->instance->pool, memory); }
 
 static void parallel(Call *call, Task *task, void *arguments, size_t count) {
@@ -24,4 +24,4 @@ static const char *compute(Frame *frame) {
     return run_kernel(frame);
 }
 
-const Backend ON_CPU = {"CPUExecutionProvider", create, destroy, acquire, release, compute};
+const Backend ON_CPU = {CPU_PROVIDER, create, destroy, acquire_from_pool, release, NULL, compute};

@@ -1,12 +1,23 @@
 // CUDA kernels under the CUDA provider, which has the tensors on the device and lends its stream and allocator.
+#include "card.h"
 #include "glue.h"
 
 #ifndef CUDA_PROVIDER // the tests have a stand-in driver whose device is the CPU
 #define CUDA_PROVIDER "CUDAExecutionProvider"
 #endif
 
+// The provider may be given any of the cards.
+const char *provider_obstacle(int kernel) {
+    int count;
+    CHECK(reach_driver());
+    CUDA(cuDeviceGetCount(&count));
+    for (int device = 0; device < count; device++) CHECK(card_obstacle(device, kernel));
+    return NULL;
+}
+
 static OrtStatus *create(Instance *instance, const OrtKernelInfo *info) {
     OrtAllocator *device;
+    has_other_readers = true;
     TRY(ort->KernelInfoGetAllocator(info, 0, &device));
     instance->state = device;
     instance->constants = device->Alloc(device, instance->kernel->constant_bytes + 1);
@@ -39,4 +50,4 @@ static const char *compute(Frame *frame) {
     return run_kernel(frame);
 }
 
-const Backend ON_CUDA_PROVIDER = {CUDA_PROVIDER, create, destroy, acquire, release, compute};
+const Backend ON_CUDA_PROVIDER = {CUDA_PROVIDER, create, destroy, acquire, release, NULL, compute};

@@ -100,9 +100,18 @@ static void destroy(void *state) {
     free(instance);
 }
 
+static OrtStatus *warn(const Operator *op, const OrtKernelInfo *info) {
+    const OrtLogger *logger;
+    char message[256];
+    snprintf(message, sizeof message, "%s runs on the CPU: %s", op->kernel->name, op->obstacle);
+    TRY(ort->KernelInfo_GetLogger(info, &logger));
+    return ort->Logger_LogMessage(logger, ORT_WARNING, message, nothing, 0, "onnxloop");
+}
+
 static OrtStatus *create(const OrtCustomOp *op, const OrtApi *api, const OrtKernelInfo *info, void **state) {
     const Kernel *kernel = kernel_of(op);
     const Backend *backend = ((const Operator *)op)->backend;
+    if (((const Operator *)op)->obstacle) TRY(warn((const Operator *)op, info));
     Instance *instance = malloc(sizeof *instance);
     if (!instance) return out_of_memory();
     *instance = (Instance){.kernel = kernel, .backend = backend, .ready = !kernel->setup, .capacity = FIRST_CAPACITY};
@@ -130,4 +139,6 @@ static const OrtCustomOp OPERATOR = {
     .KernelDestroy = destroy,
 };
 
-Operator make_operator(const Kernel *kernel, const Backend *backend) { return (Operator){OPERATOR, kernel, backend}; }
+Operator make_operator(const Kernel *kernel, const Backend *backend, const char *obstacle) {
+    return (Operator){OPERATOR, kernel, backend, obstacle};
+}

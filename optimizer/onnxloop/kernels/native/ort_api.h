@@ -6,12 +6,14 @@
 enum { OLDEST_API = 18, SHAPE_REFERENCE_API = 24 };
 enum { ORT_FAIL = 1, ORT_INVALID_ARGUMENT = 2 };
 enum { CPU_INPUT = -2 }; // an OrtMemType
+enum { ORT_WARNING = 2 }; // an OrtLoggingLevel
 
 typedef struct OrtApi OrtApi;
 typedef struct OrtCustomOp OrtCustomOp;
 typedef struct OrtCustomOpDomain OrtCustomOpDomain;
 typedef struct OrtKernelContext OrtKernelContext;
 typedef struct OrtKernelInfo OrtKernelInfo;
+typedef struct OrtLogger OrtLogger;
 typedef struct OrtMemoryInfo OrtMemoryInfo;
 typedef struct OrtSessionOptions OrtSessionOptions;
 typedef struct OrtStatus OrtStatus;
@@ -52,6 +54,14 @@ struct OrtApi {
         SLOT(132, void, ReleaseAllocator, OrtAllocator *);
         SLOT(193, OrtStatus *, KernelContext_GetGPUComputeStream, const OrtKernelContext *, void **);
         SLOT(228, OrtStatus *, RegisterCustomOpsLibrary_V2, OrtSessionOptions *, const char *); // wide on Windows
+        SLOT(232, OrtStatus *, KernelInfo_GetInputName, const OrtKernelInfo *, size_t, char *, size_t *);
+        SLOT(233, OrtStatus *, KernelInfo_GetOutputName, const OrtKernelInfo *, size_t, char *, size_t *);
+        SLOT(237, OrtStatus *, HasSessionConfigEntry, const OrtSessionOptions *, const char *, int *);
+        SLOT(238, OrtStatus *, GetSessionConfigEntry, const OrtSessionOptions *, const char *, char *, size_t *);
+        SLOT(245, OrtStatus *, KernelInfo_GetLogger, const OrtKernelInfo *, const OrtLogger **);
+        SLOT(247, OrtStatus *, Logger_LogMessage, const OrtLogger *, int, const char *, const void *, int, const char *);
+        SLOT(249, OrtStatus *, KernelInfoGetConstantInput_tensor, const OrtKernelInfo *, size_t, int *,
+             const OrtValue **);
         SLOT(274, OrtStatus *, KernelContext_ParallelFor, const OrtKernelContext *, void (*)(void *, size_t), size_t,
              size_t, void *);
         SLOT(277, OrtStatus *, KernelContext_GetScratchBuffer, const OrtKernelContext *, const OrtMemoryInfo *, size_t,

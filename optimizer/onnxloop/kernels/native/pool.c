@@ -24,14 +24,15 @@ static void remove_block(Pool *pool, Block **link) {
     free(block);
 }
 
-// Takes the smallest unused block that fits. Otherwise a new one replaces one that is too small, so a pool never has
-// more blocks than were once in use together.
+static bool dwarfs(const Block *block, int64_t bytes) { return (block->bytes - ALWAYS_KEPT) / 4 > bytes; }
+
+// Takes the smallest unused block that fits. Otherwise a new one replaces one that is too small.
 void *pool_acquire(Pool *pool, const void *user, int64_t bytes) {
     if (bytes < 0) return NULL;
     Block *best = NULL, **too_small = NULL;
     lock(&pool->lock);
     for (Block **link = &pool->blocks, *block; (block = *link); link = &block->next) {
-        if (block->user) continue;
+        if (block->user || dwarfs(block, bytes)) continue;
         if (block->bytes < bytes) too_small = link;
         else if (!best || block->bytes < best->bytes) best = block;
     }
@@ -41,10 +42,10 @@ void *pool_acquire(Pool *pool, const void *user, int64_t bytes) {
     return best ? best->memory : NULL;
 }
 
-void pool_release(Pool *pool, void *memory) {
+void pool_hand_over(Pool *pool, void *memory, const void *user) {
     lock(&pool->lock);
     for (Block *block = pool->blocks; block; block = block->next)
-        if (block->memory == memory) block->user = NULL;
+        if (block->memory == memory) block->user = user;
     unlock(&pool->lock);
 }
 
@@ -55,10 +56,10 @@ void pool_release_all(Pool *pool, const void *user) {
     unlock(&pool->lock);
 }
 
-void pool_trim(Pool *pool, int64_t bytes) {
+void pool_trim(Pool *pool, int64_t needed) {
     lock(&pool->lock);
     for (Block **link = &pool->blocks; *link;) {
-        if (!(*link)->user && (*link)->bytes > bytes) remove_block(pool, link);
+        if (!(*link)->user && dwarfs(*link, needed)) remove_block(pool, link);
         else link = &(*link)->next;
     }
     unlock(&pool->lock);

@@ -1,97 +1,98 @@
-// The library's entry point: chooses the kernels that this machine can run, and registers them.
+// The library's entry point: registers each kernel for the places where it can run.
 #include <stdlib.h>
 #include <string.h>
 
 #include "glue.h"
+#ifdef WITH_cuda
+#include "card.h"
+#endif
+
+#define SETTING "onnxloop.device"
 
 const OrtApi *ort;
 bool has_shape_reference;
 
-#ifdef __x86_64__
-#include <cpuid.h>
+typedef enum { UNSET, CPU, GPU } Device;
 
-// Whether the CPU has these features of leaf 7 beside FMA and F16C, and the system saves these registers.
-static bool has_features(unsigned features, unsigned registers) {
-    const unsigned basic = bit_AVX | bit_FMA | bit_F16C | bit_OSXSAVE;
-    unsigned a, b, c, d;
-    if (!__get_cpuid(1, &a, &b, &c, &d) || (c & basic) != basic) return false;
-    if (!__get_cpuid_count(7, 0, &a, &b, &c, &d) || (b & features) != features) return false;
-    __asm__ volatile("xgetbv" : "=a"(a), "=d"(d) : "c"(0));
-    return (a & registers) == registers;
+// Made once, and shared by all sessions.
+typedef struct Domain {
+    struct Domain *next;
+    const Kernel *const *kernels; // for the CPU
+    Device device;
+    OrtCustomOpDomain *handle;
+    int count;
+    Operator operators[];
+} Domain;
+
+static Domain *domains;
+
+static OrtStatus *add(Domain *domain, const Kernel *kernel, const Backend *backend, const char *obstacle) {
+    Operator *operator = &domain->operators[domain->count++];
+    *operator = make_operator(kernel, backend, obstacle);
+    return ort->CustomOpDomain_Add(domain->handle, &operator->base);
 }
 
-#define AVX2_FEATURES (bit_AVX2 | bit_BMI | bit_BMI2)
-static inline bool runs_avx2(void) { return has_features(AVX2_FEATURES, 0x06); }
-static inline bool runs_avx512(void) {
-    return has_features(AVX2_FEATURES | bit_AVX512F | bit_AVX512DQ | bit_AVX512BW | bit_AVX512VL, 0xe6);
-}
-#else
-static inline bool runs_neon(void) { return true; }
-#endif
-
-typedef struct {
-    const char *name;
-    bool (*runs)(void);
-    const Kernel *const *kernels; // NULL if this library lacks the variant
-    OrtCustomOpDomain *domain;    // made once, and shared by all sessions
-    Operator *operators;
-} Variant;
-
-#ifndef WITH_avx512
-#define kernels_avx512 NULL
-#endif
-#ifndef WITH_avx2
-#define kernels_avx2 NULL
-#endif
-
-// Widest first.
-static Variant variants[] = {
-#ifdef __x86_64__
-    {.name = "avx512", .runs = runs_avx512, .kernels = kernels_avx512},
-    {.name = "avx2", .runs = runs_avx2, .kernels = kernels_avx2},
-#else
-    {.name = "neon", .runs = runs_neon, .kernels = kernels_neon},
-#endif
-    {.name = NULL},
-};
-
-// ONNXLOOP_VARIANT names the widest variant allowed; a name that is none of them allows none.
-static Variant *choose_variant(void) {
-    const char *limit = getenv("ONNXLOOP_VARIANT");
-    Variant *variant = variants;
-    while (limit && *limit && variant->name && strcmp(variant->name, limit)) variant++;
-    while (variant->name && !(variant->kernels && variant->runs())) variant++;
-    return variant->name ? variant : NULL;
-}
-
-static void drop_domain(Variant *variant) {
-    if (variant->domain) ort->ReleaseCustomOpDomain(variant->domain);
-    free(variant->operators);
-    variant->domain = NULL;
-    variant->operators = NULL;
-}
-
-static OrtStatus *make_domain(Variant *variant) {
-    size_t count = 0;
-    while (variant->kernels[count]) count++;
-    if (!(variant->operators = calloc(2 * count + 1, sizeof(Operator)))) return out_of_memory();
-    TRY(ort->CreateCustomOpDomain("onnxloop", &variant->domain));
-    Operator *next = variant->operators;
-    for (size_t i = 0; i < count; i++) {
 #ifdef WITH_cuda
-        *next = make_operator(kernels_cuda[i], &ON_CUDA_PROVIDER);
-        TRY(ort->CustomOpDomain_Add(variant->domain, &next++->base));
-        if (!strcmp(ON_CUDA_PROVIDER.provider, ON_CPU.provider)) continue;
-#endif
-        *next = make_operator(variant->kernels[i], &ON_CPU);
-        TRY(ort->CustomOpDomain_Add(variant->domain, &next++->base));
+// A kernel that a card cannot run is not offered to it, so ONNX Runtime takes the one for the CPU.
+static OrtStatus *add_kernel(Domain *domain, int index) {
+    const char *obstacle = NULL;
+    const bool one_provider = !strcmp(ON_CUDA_PROVIDER.provider, CPU_PROVIDER); // only in the tests
+    if (domain->device != CPU && !(one_provider && domain->device == GPU) && !reach_driver()) {
+        if (!(obstacle = provider_obstacle(index))) TRY(add(domain, kernels_cuda[index], &ON_CUDA_PROVIDER, NULL));
+        if (!obstacle && one_provider) return NULL;
     }
-    return NULL;
+    if (domain->device == GPU) {
+        obstacle = start_copying(index);
+        if (obstacle) has_other_readers = true;
+        if (!obstacle) return add(domain, kernels_cuda[index], &BY_COPY, NULL);
+    }
+    return add(domain, domain->kernels[index], &ON_CPU, obstacle);
+}
+#else
+static OrtStatus *add_kernel(Domain *domain, int index) {
+    const char *obstacle = domain->device == GPU ? "the library was compiled without --device cuda" : NULL;
+    return add(domain, domain->kernels[index], &ON_CPU, obstacle);
+}
+#endif
+
+static void drop(Domain *domain) {
+    if (domain->handle) ort->ReleaseCustomOpDomain(domain->handle);
+    free(domain);
+}
+
+static OrtStatus *find_domain(const Kernel *const *kernels, Device device, Domain **found) {
+    for (*found = domains; *found; *found = (*found)->next)
+        if ((*found)->kernels == kernels && (*found)->device == device) return NULL;
+    int count = 0;
+    while (kernels[count]) count++;
+    Domain *domain = malloc(sizeof(Domain) + 2 * count * sizeof(Operator));
+    if (!domain) return out_of_memory();
+    *domain = (Domain){domains, kernels, device};
+    OrtStatus *status = ort->CreateCustomOpDomain("onnxloop", &domain->handle);
+    for (int i = 0; i < count && !status; i++) status = add_kernel(domain, i);
+    if (status) drop(domain);
+    else *found = domains = domain;
+    return status;
 }
 
 // ONNX Runtime unloads the library with the last session that uses it, and may load it again later.
 __attribute__((destructor)) static void unload(void) {
-    for (Variant *variant = variants; variant->name; variant++) drop_domain(variant);
+    for (Domain *next; domains; domains = next) {
+        next = domains->next;
+        drop(domains);
+    }
+}
+
+static OrtStatus *read_setting(const OrtSessionOptions *options, Device *device) {
+    int is_set;
+    char value[8];
+    TRY(ort->HasSessionConfigEntry(options, SETTING, &is_set));
+    *device = UNSET;
+    if (!is_set) return NULL;
+    OrtStatus *too_long = ort->GetSessionConfigEntry(options, SETTING, value, &(size_t){sizeof value});
+    if (too_long) ort->ReleaseStatus(too_long);
+    else *device = !strcmp(value, "cpu") ? CPU : !strcmp(value, "cuda") ? GPU : UNSET;
+    return *device ? NULL : ort->CreateStatus(ORT_INVALID_ARGUMENT, "the setting " SETTING " must be cpu or cuda");
 }
 
 // The API version is the release's minor number. Asking for one that is too new would print a complaint.
@@ -113,10 +114,13 @@ EXPORT OrtStatus *RegisterCustomOps(OrtSessionOptions *options, const OrtApiBase
     }
     unlock(&registering);
     OrtStatus *status = NULL;
-    Variant *variant = choose_variant();
-    if (pass_to_successor(options, &status) || !variant) return status;
+    const Kernel *const *kernels = cpu_kernels();
+    if (pass_to_successor(options, &status) || !kernels) return status;
+    Device device;
+    Domain *domain;
+    TRY(read_setting(options, &device));
     lock(&registering);
-    if (!variant->domain && (status = make_domain(variant))) drop_domain(variant);
+    status = find_domain(kernels, device, &domain);
     unlock(&registering);
-    return status ? status : ort->AddCustomOpDomain(options, variant->domain);
+    return status ? status : ort->AddCustomOpDomain(options, domain->handle);
 }

@@ -1,7 +1,7 @@
 // Runs a kernel with enough capacity, and keeps only as much memory as the last runs needed.
 #include "glue.h"
 
-enum { GROWTH = 4, ALWAYS_KEPT = 16 << 20 };
+enum { GROWTH = 4, KEPT_CAPACITY = ALWAYS_KEPT / 2 };
 const int64_t FIRST_CAPACITY = 1 << 20;
 
 static void *acquire(Call *call, int64_t bytes) {
@@ -22,7 +22,8 @@ static const char *enter(Frame *frame, Entry *entry) {
     frame->refused = false;
     frame->produced = frame->largest = 0;
     const char *message = entry(&frame->call);
-    if (frame->largest) pool_release_all(&frame->instance->pool, frame);
+    if (frame->instance->backend->settle) frame->instance->backend->settle(frame);
+    pool_release_all(&frame->instance->pool, frame);
     return message;
 }
 
@@ -58,11 +59,11 @@ static void keep_what_is_needed(Frame *frame, int64_t guess, bool succeeded) {
     if (succeeded && frame->call.capacity != guess) {
         instance->capacity = frame->call.capacity;
         instance->produced = frame->produced;
-    } else if (guess > ALWAYS_KEPT && frame->produced < instance->produced / GROWTH) {
-        instance->capacity = ALWAYS_KEPT;
+    } else if (guess > KEPT_CAPACITY && frame->produced < instance->produced / GROWTH) {
+        instance->capacity = KEPT_CAPACITY;
         needed = 0;
     }
-    pool_trim(&instance->pool, GROWTH * needed + 2 * ALWAYS_KEPT);
+    pool_trim(&instance->pool, needed);
 }
 
 const char *run_kernel(Frame *frame) {

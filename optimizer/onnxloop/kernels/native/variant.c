@@ -1,0 +1,60 @@
+// Which of the library's instruction sets this CPU has.
+#include <stdlib.h>
+#include <string.h>
+
+#include "glue.h"
+
+#ifdef __x86_64__
+#include <cpuid.h>
+
+// Whether the CPU has these features of leaf 7 beside FMA and F16C, and the system saves these registers.
+static bool has_features(unsigned features, unsigned registers) {
+    const unsigned basic = bit_AVX | bit_FMA | bit_F16C | bit_OSXSAVE;
+    unsigned a, b, c, d;
+    if (!__get_cpuid(1, &a, &b, &c, &d) || (c & basic) != basic) return false;
+    if (!__get_cpuid_count(7, 0, &a, &b, &c, &d) || (b & features) != features) return false;
+    __asm__ volatile("xgetbv" : "=a"(a), "=d"(d) : "c"(0));
+    return (a & registers) == registers;
+}
+
+#define AVX2_FEATURES (bit_AVX2 | bit_BMI | bit_BMI2)
+static inline bool runs_avx2(void) { return has_features(AVX2_FEATURES, 0x06); }
+static inline bool runs_avx512(void) {
+    return has_features(AVX2_FEATURES | bit_AVX512F | bit_AVX512DQ | bit_AVX512BW | bit_AVX512VL, 0xe6);
+}
+#else
+static inline bool runs_neon(void) { return true; }
+#endif
+
+typedef struct {
+    const char *name;
+    bool (*runs)(void);
+    const Kernel *const *kernels; // NULL if this library lacks the variant
+} Variant;
+
+#ifndef WITH_avx512
+#define kernels_avx512 NULL
+#endif
+#ifndef WITH_avx2
+#define kernels_avx2 NULL
+#endif
+
+// Widest first.
+static const Variant variants[] = {
+#ifdef __x86_64__
+    {.name = "avx512", .runs = runs_avx512, .kernels = kernels_avx512},
+    {.name = "avx2", .runs = runs_avx2, .kernels = kernels_avx2},
+#else
+    {.name = "neon", .runs = runs_neon, .kernels = kernels_neon},
+#endif
+    {.name = NULL},
+};
+
+// ONNXLOOP_VARIANT names the widest variant allowed; a name that is none of them allows none.
+const Kernel *const *cpu_kernels(void) {
+    const char *limit = getenv("ONNXLOOP_VARIANT");
+    const Variant *variant = variants;
+    while (limit && *limit && variant->name && strcmp(variant->name, limit)) variant++;
+    while (variant->name && !(variant->kernels && variant->runs())) variant++;
+    return variant->kernels;
+}
