@@ -158,7 +158,7 @@ def test_integer_division_survives_the_runtimes_optimizer(recordings):
         (f'x = Placeholder {INTEGER}\ny = PartitionedCall x ; f: func {{ name: "g" }}', "calls 'g', which"),
         ("y = Const ; value: tensor { dtype: DT_FLOAT tensor_shape { dim { size: 99999999999 } } }", "stands for"),
         (f"x = Placeholder {FLOATS}\nn = Const {integer(1)}\ny = Add x n", "cannot load the converted model"),
-        ("x = Placeholder ; dtype: type: DT_DOUBLE ; shape: shape {}\ny = Atan x", "Atan"),
+        ("x = Placeholder ; dtype: type: DT_DOUBLE ; shape: shape {}\ny = Erf x", "Erf"),
         (f"n = Const {integer(1)}\ny = TensorListReserve n n ; element_dtype: type: DT_FLOAT", "a list of tensors"),
     ],
 )

@@ -25,6 +25,8 @@ _WIDER = {
     "int64": "float64",
     **dict.fromkeys(["float16", "bfloat16"], "float32"),
 }
+# Kernels that load, and then fail or lose a NaN or a large value.
+_FAULTY = {"float16": ("ScatterND", "Sign", "Softplus"), "float64": ("LogSoftmax", "Softplus")}
 DTypes = list[np.dtype | None]
 
 
@@ -33,7 +35,9 @@ def use_existing_kernels(node: Node, build: Builder, context: Context) -> None:
     if node.bodies or node.domain or not typed or _runs(node, [value.dtype for value in node.inputs]):
         return
     formula = FORMULAS.get(node.op)
-    if formula and node.inputs[0].dtype in (FLOAT64, INT64):
+    if node.op in ("Ceil", "Floor", "Round") and node.inputs[0].dtype.kind in "iu":
+        node.replace_with(node.inputs[0])
+    elif formula and node.inputs[0].dtype in (FLOAT64, INT64):
         node.replace_with(formula(build, node))
         context.done(node, "spelled out an operator")
     elif results := _in_wider_type(node, build):
@@ -61,9 +65,11 @@ def _parameters(formals: Sequence[Any]) -> Iterator[str]:
 
 
 def _runs(node: Node, dtypes: DTypes) -> bool:
-    """Whether a model of this node alone loads."""
+    """Whether a model of this node alone loads and can be trusted."""
     if all(dtype is None or dtype == np.float32 for dtype in dtypes):
         return True
+    if node.op in _FAULTY.get(str(dtypes[0]), ()) and (node.op != "ScatterND" or "reduction" in node.attrs):
+        return False
     inputs = [f"x{position}" if value else "" for position, value in enumerate(node.inputs)]
     outputs = [f"y{position}" if value else "" for position, value in enumerate(node.outputs)]
     model = onnx.ModelProto(ir_version=8, opset_import=[helper.make_opsetid("", node.graph.opset)])

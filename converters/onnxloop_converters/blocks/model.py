@@ -1,7 +1,7 @@
 """The start and the end of a conversion: a graph with its inputs, and a model that is sure to load."""
 
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +22,7 @@ from onnxloop.passes.dead_code import remove_dead
 from onnxloop.passes.rewriting import Context, sweep
 from onnxloop.protos import fits_one_file
 from onnxloop_converters.blocks.dtypes import use_existing_kernels
+from onnxloop_converters.blocks.tails import Refinement, refine_tails
 
 OPSET, IR_VERSION = 18, 8
 Input = tuple[str, np.dtype, Sequence[int | str | None] | None]  # equal names mean equal sizes; None is unknown
@@ -38,10 +39,14 @@ def start(inputs: Iterable[Input]) -> Builder:
     return Builder(graph)
 
 
-def finish(build: Builder, outputs: Sequence[tuple[str, Value]]) -> onnx.ModelProto:
+def finish(
+    build: Builder, outputs: Sequence[tuple[str, Value]], refinements: Mapping[str, Refinement] | None = None
+) -> onnx.ModelProto:
     """The model with these named outputs, less its dead code. One that ONNX Runtime would not load is refused."""
     graph, context = build.graph, Context("convert", Settings())
     graph.set_outputs(value for _, value in outputs)
+    remove_dead(graph, context)
+    refine_tails(graph, context, refinements or {})
     remove_dead(graph, context)
     while True:  # a formula may itself use an operator that has no kernel
         context.entries.clear()

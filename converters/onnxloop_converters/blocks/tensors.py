@@ -203,4 +203,8 @@ def floor_div(build: Builder, a: Value, b: Value) -> Value:
         return build.op("Floor", build.op("Div", a, b))
     if a.dtype.kind == "u" or all(x.dims is not None and all(at_most(0, n) for n in x.dims) for x in (a, b)):
         return build.op("Div", a, b)
-    return build.op("Div", build.op("Sub", a, floor_mod(build, a, b)), b)
+    if a.dims is not None and not any(symbol.span for symbol in symbols(*a.dims)):  # sizes, which stay known this way
+        return build.op("Div", build.op("Sub", a, floor_mod(build, a, b)), b)
+    quotient = build.op("Div", a, b)
+    exact = build.op("Equal", build.op("Add", build.op("Mul", quotient, b), floor_mod(build, a, b)), a)
+    return build.op("Where", exact, quotient, build.op("Sub", quotient, like(a, 1)))

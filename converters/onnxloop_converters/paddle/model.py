@@ -17,6 +17,7 @@ from onnxloop_converters.blocks.model import finish, start
 from onnxloop_converters.blocks.table import blaming
 from onnxloop_converters.paddle import flow, gradients, operators, recurrent  # noqa: F401  (they fill the table)
 from onnxloop_converters.paddle.descriptions import read_description
+from onnxloop_converters.paddle.operators.reductions import REFINEMENTS
 from onnxloop_converters.paddle.pairing import forward_type, pair_gradients
 from onnxloop_converters.paddle.parameters import read_parameters
 from onnxloop_converters.paddle.pir import read_pir
@@ -57,7 +58,7 @@ def convert_program(path: Path, outputs: Sequence[str], signature: str | None) -
         while (more := _same_sizes(same, scope.shared.equal_sizes)) != same:
             scope = _translate(program, arrays, same := more)
         gradients.drop_identities(scope.build.graph, set(scope.values.values()))
-        return finish(scope.build, [(name, _output(scope, name, program)) for name in names])
+        return finish(scope.build, [(name, _output(scope, name, program)) for name in names], REFINEMENTS)
 
 
 def _choose_outputs(program: Program, asked: Sequence[str], path: Path) -> list[str]:

@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from onnxloop.graph.ir import Value, constant
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.table import UnknownError, wrap_axis
 from onnxloop_converters.blocks import layers
 from onnxloop_converters.blocks.formulas import Term
 from onnxloop_converters.blocks.layers import along
+from onnxloop_converters.blocks.reductions import reduction
 from onnxloop_converters.blocks.tensors import as_int64, like, rank_of, reduce, shape_of
 from onnxloop_converters.paddle.operators.creation import noise
 from onnxloop_converters.paddle.operators.layout import split_axis
@@ -109,7 +112,8 @@ def _prelu(build: Builder, x: Value, alpha: Value, *, mode: str = "all", data_fo
 @op("maxout")
 def _maxout(build: Builder, x: Value, *, groups: int, axis: int = 1) -> Value:
     axis = wrap_axis(axis, rank_of(x))
-    return reduce(build, "ReduceMax", split_axis(build, x, axis, -1, groups), [axis + 1])
+    largest = reduction(build, "ReduceMax", split_axis(build, x, axis, -1, groups), [axis + 1])
+    return build.op("Max", largest, like(x, np.finfo(np.float32).min))
 
 
 @op("/swiglu", "x y")

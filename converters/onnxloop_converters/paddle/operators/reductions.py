@@ -4,12 +4,14 @@ import math
 
 import numpy as np
 
-from onnxloop.graph.ir import Value, constant
+from onnxloop.graph.ir import Node, Value, constant
 from onnxloop.graph.symbolic import product
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.table import UnknownError, wrap_axis
 from onnxloop_converters.blocks.formulas import Term
+from onnxloop_converters.blocks.reductions import integer_mean, position, reduction
 from onnxloop_converters.blocks.tensors import like, matmul, rank_of, reduce, shape_of, top_k
+from onnxloop_converters.paddle.operators.elementwise import equal
 from onnxloop_converters.paddle.operators.layout import flat
 from onnxloop_converters.paddle.operators.signature import DType, Positions, dtype_of, known, op
 
@@ -18,7 +20,7 @@ def _axes(x: Value, axes: Positions | None, everything: bool = False) -> list[in
     return list(range(rank_of(x))) if everything or not axes or not rank_of(x) else known(axes)
 
 
-def _reduction(names: str, kind: str) -> None:
+def _reduction(names: str, kind: str, logical: bool = False) -> None:
     @op(names, "X dim|axis#", keepdim="keep_dim")
     def translate(
         build: Builder,
@@ -31,14 +33,22 @@ def _reduction(names: str, kind: str) -> None:
         version: int = 0,
     ) -> Value:
         counts = kind == "ReduceSum" and x.dtype in (np.bool_, np.int32) and not 0 < version < 2_000_000
-        x = build.cast(x, dtype_of(dtype, np.int64 if counts else x.dtype))
-        return reduce(build, kind, x, _axes(x, axes, reduce_all), keepdim)
+        x = build.cast(x, bool if logical else dtype_of(dtype, np.int64 if counts else x.dtype))
+        along = _axes(x, axes, reduce_all)
+        if kind == "ReduceMean" and x.dtype.kind != "f":
+            if 0 < version < 2_000_000:
+                return integer_mean(build, x, along, keepdim)
+            return build.cast(reduction(build, kind, build.cast(x, np.float32), along, keepdim), x.dtype)
+        y = Term(build, reduction(build, kind, x, along, keepdim))
+        return (y + y * 0 if kind == "ReduceLogSumExp" else y).value  # NaN where the largest entry is infinite
 
 
 _reduction("reduce_sum/sum", "ReduceSum")
 _reduction("reduce_mean/ mean", "ReduceMean")
-_reduction("reduce_max/max reduce_amax/amax reduce_any/any", "ReduceMax")
-_reduction("reduce_min/min reduce_amin/amin reduce_all/all", "ReduceMin")
+_reduction("reduce_max/max reduce_amax/amax", "ReduceMax")
+_reduction("reduce_any/any", "ReduceMax", logical=True)
+_reduction("reduce_min/min reduce_amin/amin", "ReduceMin")
+_reduction("reduce_all/all", "ReduceMin", logical=True)
 _reduction("reduce_prod/prod", "ReduceProd")
 _reduction("logsumexp", "ReduceLogSumExp")
 _reduction("frobenius_norm", "ReduceL2")
@@ -49,14 +59,14 @@ def _p_norm(
     build: Builder, x: Value, *, porder: float = 2, axis: int = -1, keepdim: bool = False, asvector: bool = False
 ) -> Value:
     def total(kind: str, term: Term) -> Term:
-        return Term(build, reduce(build, kind, term.value, _axes(x, [axis], asvector), keepdim))
+        return Term(build, reduction(build, kind, term.value, _axes(x, [axis], asvector), keepdim))
 
     size = Term(build, x)("Abs")
     if porder == 0:
-        return total("ReduceSum", size("Sign")).value
+        return total("ReduceSum", size.cast(bool).cast(x.dtype)).value
     if kind := {1: "ReduceSum", 2: "ReduceL2", math.inf: "ReduceMax", -math.inf: "ReduceMin"}.get(porder):
         return total(kind, size).value
-    return total("ReduceSum", size("Pow", porder))("Pow", 1 / porder).value
+    return total("ReduceSum", size("Pow", porder))("Pow", float(np.float32(1 / porder))).value
 
 
 @op("norm", out="Out Norm")
@@ -73,7 +83,7 @@ def _squared_norm(build: Builder, x: Value) -> Value:
 @op("equal_all", "X Y")
 def _equal_all(build: Builder, x: Value, y: Value) -> Value:
     def everywhere(inside: Builder, a: Value, b: Value) -> Value:
-        return reduce(inside, "ReduceMin", inside.op("Equal", a, b), range(rank_of(a)))
+        return reduce(inside, "ReduceMin", equal(inside, a, b), range(rank_of(a)))
 
     if rank_of(x) != rank_of(y):
         return constant(False, bool)
@@ -87,9 +97,9 @@ def _extreme(names: str, kind: str) -> None:
         build: Builder, x: Value, axes: Positions, *, keepdims: bool = False, flatten: bool = False, dtype: DType = -1
     ) -> Value:
         if flatten or not rank_of(x):
-            found = build.reshape(build.op(kind, flat(build, x)), (1,) * x.rank * keepdims)
+            found = build.reshape(position(build, kind, flat(build, x), 0, True), (1,) * x.rank * keepdims)
         else:
-            found = build.op(kind, x, axis=known(axes)[0], keepdims=int(keepdims))
+            found = position(build, kind, x, known(axes)[0], keepdims)
         return build.cast(found, dtype_of(dtype, np.int64))
 
 
@@ -123,6 +133,18 @@ def _softmax(build: Builder, x: Value, *, axis: int = -1) -> Value:
 @op("log_softmax")
 def _log_softmax(build: Builder, x: Value, *, axis: int = -1) -> Value:
     return build.op("LogSoftmax", x, axis=wrap_axis(axis, rank_of(x)))
+
+
+def _clipped_softmax(build: Builder, node: Node, shows: bool) -> Term | None:
+    """No logit counts as more than 64 below the largest. Paddle's gradients ignore that, so this comes after them."""
+    if node.op == "Softmax" and not shows:
+        return None
+    x, axis = node.inputs[0], node.attrs["axis"]
+    shifted = Term(build, x) - Term(build, reduce(build, "ReduceMax", x, [axis], True))
+    return Term(build, build.op(node.op, shifted("Max", -64).value, axis=axis))
+
+
+REFINEMENTS = dict.fromkeys(["Softmax", "LogSoftmax"], _clipped_softmax)
 
 
 @op("matmul matmul_v2/ bmm mv", "X Y|Vec", transpose_x="trans_x transpose_X", transpose_y="trans_y transpose_Y")

@@ -9,6 +9,7 @@ from onnxloop.graph.symbolic import at_most, floordiv
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.table import UnknownError
 from onnxloop_converters.blocks import tensors
+from onnxloop_converters.blocks.beams import gather_tree
 from onnxloop_converters.blocks.control import scan
 from onnxloop_converters.blocks.formulas import Term
 from onnxloop_converters.blocks.tensors import as_int64, dim_of, iota, rank_of, reduce, shape_of, strided_slice
@@ -121,14 +122,7 @@ def _mask(build: Builder, lengths: Value, limits: Positions, *, dtype: DType) ->
     return build.cast(inside, dtype_of(dtype))
 
 
-@op("gather_tree", "Ids Parents")
-def _gather_tree(build: Builder, ids: Value, parents: Value) -> Value:
-    def step(inside: Builder, beams: list[Value], rows: list[Value]) -> tuple[list[Value], list[Value]]:
-        chosen, parent = (inside.op("GatherElements", row, beams[0], axis=1) for row in rows)
-        return [parent], [chosen]
-
-    beams = build.expand(iota(build, shape_of(ids)[2]), ids.shape[1:])
-    return scan(build, [beams], [ids, as_int64(build, parents)], step, reverse=True)[1][0]
+op("gather_tree", "Ids Parents")(gather_tree)
 
 
 @op("viterbi_decode", "Input Transition Length", "Scores Path")

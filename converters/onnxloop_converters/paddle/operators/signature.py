@@ -15,6 +15,7 @@ is empty. In the old format each op also has the `version` of its file, such as 
 `out` lists the result slots in the same way, and the function returns one result or a tuple of the first few.
 """
 
+import functools
 import inspect
 import re
 from collections.abc import Callable, Sequence
@@ -44,7 +45,7 @@ def op(names: str, operands: str = "X", out: str = "Out", **other_names: str) ->
             for name, parameter in inspect.signature(function).parameters.items()
             if parameter.kind is parameter.KEYWORD_ONLY
         }
-        TABLE.register(*_types(names))(lambda scope, op: _call(scope, op, function, operands, keywords, out))
+        TABLE.register(*_types(names))(functools.partial(_call, function, operands, keywords, out))
         return function
 
     return add
@@ -56,7 +57,7 @@ def _types(names: str) -> list[str]:
 
 
 def _call(
-    scope: Scope, op: Op, function: Callable[..., Any], operands: str, keywords: dict[str, list[str]], out: str
+    function: Callable[..., Any], operands: str, keywords: dict[str, list[str]], out: str, scope: Scope, op: Op
 ) -> None:
     build, start = scope.build, len(scope.build.graph.nodes)
     taken: dict[str | int, list[Value]] = {}

@@ -14,8 +14,9 @@ from onnxloop.ops.builder import Builder
 from onnxloop.ops.table import UnknownError
 from onnxloop_converters.blocks.arrays import TensorArray
 from onnxloop_converters.blocks.control import State, branch
-from onnxloop_converters.blocks.formulas import Term, expm1, log1p, selu
+from onnxloop_converters.blocks.formulas import Term, atan2, expm1, log1p, power, selu, truncated
 from onnxloop_converters.blocks.layers import along
+from onnxloop_converters.blocks.tails import quick_erfc
 from onnxloop_converters.blocks.tensors import as_int64, floor_div, floor_mod, like, with_shape
 from onnxloop_converters.tensorflow.dropout import DROPOUT
 from onnxloop_converters.tensorflow.operators.table import (
@@ -29,7 +30,7 @@ from onnxloop_converters.tensorflow.operators.table import (
 
 _SAME_NAME = (
     "Abs Acos Acosh Add Asin Asinh Atan Atanh BitwiseAnd BitwiseOr BitwiseXor Ceil Cos Cosh Div Elu Equal Erf Exp "
-    "Floor Greater IsInf Less Log Mul Neg Pow Reciprocal Relu Round Sigmoid Sign Sin Sinh Softplus Softsign Sqrt "
+    "Floor Greater IsInf Less Log Mul Neg Reciprocal Relu Round Sigmoid Sign Sin Sinh Softplus Softsign Sqrt "
     "Sub Tan Tanh"
 )
 _ONE_TO_ONE = {op: op for op in _SAME_NAME.split()} | {
@@ -54,41 +55,30 @@ def _unless_zero(x: Term, result: Term) -> Term:
     return x.like(0).where(x("Equal", 0), result)
 
 
-def _truncated(x: Term) -> Term:
-    return x if x.value.dtype.kind in "iu" else x("Ceil").where(x < 0, x("Floor"))
-
-
-def _atan2(y: Term, x: Term) -> Term:
-    def negative(value: Term) -> Term:  # -0 too
-        return (value < 0)("Or", 1 / value < 0)
-
-    angle = _unless_zero(y, (y / x)("Atan"))
-    return (angle + y.like(-math.pi).where(negative(y), math.pi)).where(negative(x), angle)
-
-
 _FORMULAS: dict[str, Callable[..., Term]] = {
-    "Atan2": _atan2,
+    "Atan2": atan2,
     "ClipByValue": lambda x, low, high: x("Min", high)("Max", low),
     "DivNoNan": lambda x, y: _unless_zero(y, x / y),
-    "Erfc": lambda x: 1 - x("Erf"),
+    "Erfc": quick_erfc,
     "Expm1": expm1,
     "IsFinite": lambda x: x("Abs") < math.inf,
     "Log1p": log1p,
     "MulNoNan": lambda x, y: _unless_zero(y, x * y),
     "NotEqual": lambda x, y: x("Equal", y)("Not"),
-    "ReciprocalGrad": lambda y, dy: -(dy * y * y),
+    "Pow": power,
+    "ReciprocalGrad": lambda y, dy: _unless_zero(dy, -dy * (y * y)),
     "Relu6": lambda x: x("Clip", 0, 6),
-    "ReluGrad": lambda dy, x: dy.where(x > 0, 0),
+    "ReluGrad": lambda dy, x: dy.masked(x > 0),
     "Rsqrt": lambda x: x("Sqrt")("Reciprocal"),
-    "RsqrtGrad": lambda y, dy: dy * y * y * y * -0.5,
+    "RsqrtGrad": lambda y, dy: _unless_zero(dy, dy * y * (y * y) * -0.5),
     "Selu": lambda x: selu(x) if x.value.dtype == FLOAT64 else x("Selu"),  # ONNX's constants are float32
     "SigmoidGrad": lambda y, dy: dy * y * (1 - y),
     "SoftplusGrad": lambda dy, x: dy * x("Sigmoid"),
-    "SqrtGrad": lambda y, dy: dy * 0.5 / y,
+    "SqrtGrad": lambda y, dy: _unless_zero(dy, dy * 0.5 / y),
     "Square": lambda x: x * x,
     "SquaredDifference": lambda x, y: (difference := x - y) * difference,
     "TanhGrad": lambda y, dy: dy * (1 - y * y),
-    "TruncateDiv": lambda x, y: _truncated(x / y),
+    "TruncateDiv": lambda x, y: truncated(x / y),
     "Xdivy": lambda x, y: _unless_zero(x, x / y),
     "Xlog1py": lambda x, y: _unless_zero(x, x * log1p(y)),
     "Xlogy": lambda x, y: _unless_zero(x, x * y("Log")),

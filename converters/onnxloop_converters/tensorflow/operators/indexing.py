@@ -7,7 +7,7 @@ from onnxloop.graph.scalar import INT64
 from onnxloop.graph.symbolic import Shape, maximum, minimum, product
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.table import UnknownError, known_ints, wrap_axis
-from onnxloop_converters.blocks.control import scan
+from onnxloop_converters.blocks.beams import gather_tree
 from onnxloop_converters.blocks.formulas import Term
 from onnxloop_converters.blocks.tensors import (
     as_int64,
@@ -105,18 +105,11 @@ def _as_rows(build: Builder, x: Value, indices: Value) -> tuple[Value, Value]:
 
 @register("GatherTree")
 def _gather_tree(build: Builder, _: Attrs, words: Value, parents: Value, lengths: Value, end: Value) -> Value:
-    """Follows each beam of a search back from its last step. All that comes after an end token is that token."""
-    steps, batch, width = shape_of(words)
+    """Each search has its own length. All that comes after an end token is that token."""
+    steps, _batch, width = shape_of(words)
     running = build.op("Less", iota(build, steps, 2), build.unsqueeze(build.cast(lengths, INT64), [1]))
-
-    def step(inside: Builder, states: list[Value], rows: list[Value]) -> tuple[list[Value], list[Value]]:
-        (beams,), (*tables, counts) = states, rows
-        word, parent = (inside.op("GatherElements", table, beams, axis=1) for table in tables)
-        following = with_shape(inside, inside.op("Where", counts, parent, beams), beams.shape)
-        return [following], [inside.op("Where", counts, word, end)]
-
-    start = build.expand(iota(build, width), (batch, width))
-    _finals, (paths,) = scan(build, [start], [words, build.cast(parents, INT64), running], step, reverse=True)
+    parents = build.op("Where", running, build.cast(parents, INT64), iota(build, width))
+    paths = build.op("Where", running, gather_tree(build, words, parents), end)
     ends = build.op("CumSum", build.cast(build.op("Equal", paths, end), INT64), constant(0))
     return build.op("Where", build.op("Greater", ends, constant(0)), end, paths)
 

@@ -6,9 +6,9 @@ from onnxloop.graph.ir import Value, constant
 from onnxloop.graph.scalar import INT64
 from onnxloop.graph.symbolic import maximum, product
 from onnxloop.ops.builder import Builder
-from onnxloop.ops.table import UnknownError, known_ints, replaced, wrap_axis
-from onnxloop_converters.blocks.control import scan
+from onnxloop.ops.table import UnknownError, known_ints, replaced
 from onnxloop_converters.blocks.formulas import Term
+from onnxloop_converters.blocks.reductions import position, reduction, reduction_by, running_product
 from onnxloop_converters.blocks.tensors import (
     as_int64,
     count_up_to,
@@ -38,14 +38,16 @@ def _reduction(op: str, build: Builder, attrs: Attrs, x: Value, axes: Value) -> 
     keep = attrs.get("keep_dims", False)
     if axes.ints is None and axes.array is None and x.dtype.kind != "b":  # as gradients of broadcasts have them
         listed = build.op("Reshape", as_int64(build, axes), constant([-1]))
-        return build.op(op, x, listed, keepdims=int(keep), noop_with_empty_axes=1)
+        return reduction_by(
+            build, op, x, lambda kind, value: build.op(kind, value, listed, keepdims=int(keep), noop_with_empty_axes=1)
+        )
     if op == "ReduceProd" and x.dims is not None and x.rank == 1 and known_ints(axes) and x.dtype.kind == "i":
         return build.cast(build.size(product(x.dims), (1,) if keep else ()), x.dtype)  # sizes stay known
-    return reduce(build, op, x, known_ints(axes), keep)
+    return reduction(build, op, x, known_ints(axes), keep)
 
 
 def _position(op: str, build: Builder, attrs: Attrs, x: Value, axis: Value) -> Value:
-    return build.cast(build.op(op, x, axis=known_int(axis), keepdims=0), type_attr(attrs, "output_type", INT64))
+    return build.cast(position(build, op, x, known_int(axis)), type_attr(attrs, "output_type", INT64))
 
 
 TABLE.update({op: functools.partial(_reduction, name) for op, name in _REDUCTIONS.items()})
@@ -77,7 +79,7 @@ def _l2_loss(build: Builder, _: Attrs, x: Value) -> Value:
 @register("BiasAddGrad")
 def _bias_gradient(build: Builder, attrs: Attrs, x: Value) -> Value:
     channels = 1 if attrs.get("data_format") == "NCHW" else rank_of(x) - 1
-    return reduce(build, "ReduceSum", x, replaced(range(rank_of(x)), channels))
+    return reduction(build, "ReduceSum", x, replaced(range(rank_of(x)), channels))
 
 
 @register("BroadcastGradientArgs")
@@ -105,14 +107,7 @@ def _cumsum(build: Builder, attrs: Attrs, x: Value, axis: Value) -> Value:
 
 @register("Cumprod")
 def _cumprod(build: Builder, attrs: Attrs, x: Value, axis: Value) -> Value:
-    def step(inside: Builder, states: list[Value], rows: list[Value]) -> tuple[list[Value], list[Value]]:
-        following = [inside.op("Mul", *states, *rows)]
-        return following, states if attrs.get("exclusive") else following
-
-    along = wrap_axis(known_int(axis), rank_of(x))
-    rows = build.move_axis(x, along, 0)
-    _, (products,) = scan(build, [build.full(rows.shape[1:], 1, x.dtype)], [rows], step, attrs.get("reverse", False))
-    return build.move_axis(products, 0, along)
+    return running_product(build, x, known_int(axis), attrs.get("exclusive", False), attrs.get("reverse", False))[1]
 
 
 @register("TopKV2")
@@ -121,9 +116,9 @@ def _top_k(build: Builder, attrs: Attrs, x: Value, k: Value) -> list[Value]:
     return [values, build.cast(positions, type_attr(attrs, "index_type"))]
 
 
-def _cross_entropy(build: Builder, logits: Value, labels: Value) -> list[Value]:
+def _cross_entropy(build: Builder, logits: Value, labels: Value, sparse: bool = False) -> list[Value]:
     logs, shares = Term(build, build.op("LogSoftmax", logits, axis=-1)), Term(build, labels)
-    terms = shares.like(0).where(shares("Equal", 0), logs * shares)
+    terms = logs.where(shares > 0, 0) if sparse else logs * shares
     return [reduce(build, "ReduceSum", (-terms).value, [1]), (logs("Exp") - shares).value]
 
 
@@ -132,7 +127,8 @@ TABLE["SoftmaxCrossEntropyWithLogits"] = lambda build, _, logits, labels: _cross
 
 @register("SparseSoftmaxCrossEntropyWithLogits")
 def _sparse_cross_entropy(build: Builder, _: Attrs, logits: Value, labels: Value) -> list[Value]:
-    return _cross_entropy(build, logits, one_hot(build, labels, shape_of(logits)[1], like(logits, 0), like(logits, 1)))
+    hot = one_hot(build, labels, shape_of(logits)[1], like(logits, 0), like(logits, 1))
+    return _cross_entropy(build, logits, hot, sparse=True)
 
 
 @register("UnsortedSegmentSum")
