@@ -1,5 +1,6 @@
 """Models that parse, but are not what their writer meant or what ONNX allows."""
 
+import math
 from collections.abc import Iterator
 
 import onnx
@@ -9,7 +10,9 @@ from onnx import ModelProto, StringStringEntryProto, TensorProto
 from onnxloop import external
 from onnxloop.errors import OnnxloopError, one_line
 from onnxloop.loading import load_error
-from onnxloop.protos import fits_one_file, names_of
+from onnxloop.protos import dims_of, fits_one_file, names_of
+
+_MOST_ELEMENTS = 1 << 40
 
 
 def has_undecoded_text(model: ModelProto) -> bool:
@@ -48,6 +51,9 @@ def _undecoded(message: Message) -> Iterator[tuple[Message, str]]:
 
 def require_valid(model: ModelProto) -> None:
     """Asked only after something failed: ONNX Runtime runs many models that the ONNX checker refuses."""
+    for value in model.graph.input:
+        if math.prod(dim for dim in dims_of(value.type) or () if isinstance(dim, int)) > _MOST_ELEMENTS:
+            raise OnnxloopError(f"input {value.name!r} is declared {dims_of(value.type)}, which no memory holds")
     if not fits_one_file(model):
         return
     try:

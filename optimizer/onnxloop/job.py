@@ -80,6 +80,8 @@ class Job:
         if isinstance(error, Exception) and not isinstance(error, OnnxloopError):
             for source in self._sources:
                 require_valid(source.model)
+            if isinstance(error, MemoryError):
+                raise OnnxloopError(f"there is not enough memory for this model. {one_line(error)}".strip()) from error
 
     def read(self, model: Model, pinned: bool = True) -> ModelProto:
         """The first model that is read is the subject, and the last is the original."""

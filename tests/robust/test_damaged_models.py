@@ -46,6 +46,17 @@ def test_damage_that_an_option_or_a_report_meets(tmp_path):
         onnxloop.triton(model, tmp_path)
 
 
+@pytest.mark.parametrize(("size", "message"), [(2**62, "which no memory holds"), (2**35, "not enough memory")])
+def test_a_size_past_all_memory(size, message):
+    def allocate(stage):
+        raise MemoryError
+
+    with pytest.raises(OnnxloopError, match=message):
+        onnxloop.optimize(
+            parse(f"g (float[{size}] x) => (float[N] y) {{ y = Sin(x) }}"), check=False, progress=allocate
+        )
+
+
 def test_a_fault_on_a_valid_model_is_not_blamed_on_it():
     with pytest.raises(ZeroDivisionError):
         onnxloop.optimize(recurrence(), check=False, progress=lambda stage: 1 / 0)
