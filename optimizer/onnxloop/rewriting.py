@@ -56,6 +56,7 @@ class Attempt:
 class Rewriter:
     def __init__(self, original: ModelProto, builder: Builder, names: Sequence[str], progress: Progress) -> None:
         self._original, self._builder, self._names, self._progress = original, builder, names, progress
+        self._slowdowns: dict[object, str] = {}
 
     def unchecked(self, settings: Settings) -> Attempt:
         """Nothing is hidden: an exception in a pass reaches the caller."""
@@ -125,7 +126,11 @@ class Rewriter:
         # A time on this CPU would say nothing about a result for CUDA or for another platform.
         if attempt.differs or not (attempt.program and attempt.build.runs_here and settings.device == "cpu"):
             return attempt
-        return replace(attempt, slowdown=checker.slowdown(attempt.program))
+        # Equal builds get one verdict, or noise would put the blame on a rewrite that did nothing.
+        key = tuple(entry for entry in attempt.journal.entries if entry.done), attempt.build.library
+        if key not in self._slowdowns:
+            self._slowdowns[key] = checker.slowdown(attempt.program)
+        return replace(attempt, slowdown=self._slowdowns[key])
 
     def _build(self, settings: Settings, journal: Journal) -> Build:
         build = self._builder(self._original, settings, journal)

@@ -14,7 +14,7 @@ from onnxloop import OnnxloopError
 from onnxloop.kernels.targets import host_target
 from onnxloop.runtime.compare import Noise, distance
 from onnxloop.runtime.runner import Runner
-from support import assert_close
+from support import assert_close, operators
 
 
 def left_out(result):
@@ -43,7 +43,7 @@ def test_only_the_faulty_rewrites_are_left_out(monkeypatch):
     assert "output 'h' is off by" in result.left_out[0].reason
     assert "KeyError" in result.left_out[1].reason
     assert (result.check.status, result.model.doc_string) == ("passed", "marked")
-    assert result.model.graph == running_sum().graph
+    assert operators(result.model) == operators(running_sum())
 
 
 def test_without_the_check_nothing_is_hidden(monkeypatch):

@@ -50,13 +50,19 @@ def test_a_rewrite_that_is_only_slow_halfway_stays(monkeypatch):
 
 @pytest.mark.parametrize(
     ("before", "after"),
-    [(1, [1.24]), (0.005, [0.02]), (1, [9, 9, 9, 1])],
+    [(1, [1.24]), (0.005, [0.02]), (1, [9] * 6 + [1])],
     ids=["a little", "microseconds", "not every time"],
 )
 def test_noise_drops_nothing(monkeypatch, before, after):
     times = itertools.cycle(after)
     install(monkeypatch, lambda done: next(times) if done else before, "good")
     assert not onnxloop.optimize(running_sum()).left_out
+
+
+def test_one_slow_run_of_the_original_hides_nothing(monkeypatch):
+    times = itertools.cycle([9, 1, 1])
+    install(monkeypatch, lambda done: 2 if done else next(times), "slow")
+    assert left_out(onnxloop.optimize(running_sum())) == ["slow"]
 
 
 def test_slow_kernels_are_left_out(monkeypatch):

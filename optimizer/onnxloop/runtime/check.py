@@ -1,5 +1,6 @@
 """Compare models with an original, on inputs that the original accepts, and time them."""
 
+import math
 import re
 import shutil
 import tempfile
@@ -30,9 +31,9 @@ NUDGES_IN_ULPS = (1, 1, 2, 4)
 CRASH_ROUNDS = 3
 REDRAWS = 8
 LONGEST_TIMED_SECONDS = 0.15
-LEAST_SPEEDUP = 0.8
+LEAST_SPEEDUP, CLEAR_SPEEDUP = 0.8, 0.95  # the second is enough after one race
 LEAST_LOSS_MS = 0.03  # less is the fixed cost of a few nodes, and within what two sessions of one model differ by
-RACE_SECONDS = (0.03, 0.15, 0.3, 0.3)  # a result is slower if it loses all of these
+RACE_SECONDS = (0.15, 0.15, 0.3, 0.3)
 WORKING_BYTES, COPIES_OF_WEIGHTS, MOST_OUTPUT_BYTES = 4 << 30, 8, 256 << 20
 SAMPLE_FACTOR = 4  # a sample is real input, which may be large for a reason
 RESULT_FACTOR = 2  # the original may have come close to the limit
@@ -68,6 +69,7 @@ class Checker:
         self._reference = replace(self.deployed, optimized=False, device="cpu")
         self._unsafe: set[Probe] = set()  # those on which the original has crashed since they were found
         self._noises: dict[Probe, list[Noise]] = {}
+        self._timings: dict[Program, Timing] = {}
         self._alone: Program | None = None  # the one for which the child process was last replaced
         self.obstacle = ""  # why there are no probes
 
@@ -130,6 +132,11 @@ class Checker:
 
     def time(self, program: Program, seconds: float, against_original: bool = True) -> Timing:
         """Time on the sample, or else on the heaviest probe that is still quick. Raises RunError."""
+        if against_original and seconds <= RACE_SECONDS[0] and program in self._timings:
+            return self._timings[program]  # what is shown is what was judged
+        return self._race(program, seconds, against_original)
+
+    def _race(self, program: Program, seconds: float, against_original: bool = True) -> Timing:
         if not self.probes:
             raise RunError(self.obstacle)
         quick = [probe for probe in self.probes if probe.seconds < LONGEST_TIMED_SECONDS]
@@ -140,19 +147,24 @@ class Checker:
         return Timing(describe(probe.feed), self._threads, times[0] if against_original else None, times[-1], optimized)
 
     def slowdown(self, program: Program) -> str:
-        """How much slower than the original the program is, if it is so every time, and by more than noise."""
+        """How much slower than the original the program is, if race after race fails to show otherwise.
+
+        Noise only adds time, so each side keeps its best of all races.
+        """
+        before = after = math.inf
         for number, seconds in enumerate(RACE_SECONDS):
             if number > 1:  # a session can be unlucky in where its memory lies
                 self._unload(program)
                 self._unload(self.deployed)
             try:
-                timing = self.time(program, seconds)
+                for timing in (self._race(program, 0), self._race(program, seconds)):  # the first warms both up
+                    before, after = min(before, timing.before_ms or before), min(after, timing.after_ms)
             except RunError:
                 return ""  # whether it runs is for the comparison to say
-            assert timing.before_ms is not None
-            if timing.before_ms >= min(LEAST_SPEEDUP * timing.after_ms, timing.after_ms - LEAST_LOSS_MS):
+            self._timings[program] = Timing(timing.inputs, timing.threads, before, after, timing.runtime_optimizations)
+            if before >= min((LEAST_SPEEDUP if number else CLEAR_SPEEDUP) * after, after - LEAST_LOSS_MS):
                 return ""
-        return f"on {timing.inputs}, the result ran at {timing.speedup:.2f}x the speed of the original"
+        return f"on {timing.inputs}, the result ran at {before / after:.2f}x the speed of the original"
 
     def _unload(self, program: Program) -> None:
         for optimized in (False, True):

@@ -72,7 +72,7 @@ class Search:
         groups = _groups(
             {k: size for k, size in base.sizes.items() if not (base.derived and k in self._inputs.formulas)}
         )
-        for recipe in _variations(base, groups, grow=first.seconds < VARIATION_SECONDS):
+        for recipe in _variations(base, groups, heavy=first.seconds > VARIATION_SECONDS):
             if not self._spent():
                 self._keep(self._try(recipe, timeout))
         for knobs in groups if first.seconds < VARIATION_SECONDS else ():
@@ -192,12 +192,12 @@ def _groups(sizes: Mapping[Knob, int]) -> list[list[Knob]]:
     return [knobs for knobs in by_size.values() if len(knobs) > 1] + [[knob] for knob in sizes]
 
 
-def _variations(base: Recipe, groups: list[list[Knob]], grow: bool) -> Iterator[Recipe]:
+def _variations(base: Recipe, groups: list[list[Knob]], heavy: bool) -> Iterator[Recipe]:
     yield replace(base, flags=not base.flags)
     yield replace(base, optionals=False)
     yield replace(base, overrides=True)
     for knobs in groups[: MOST_PROBES // 4]:
-        for size in (1, 0, 2 * base.sizes[knobs[0]] + 3 if grow else 2):
+        for size in (1, 0, base.sizes[knobs[0]] + 2 if heavy else 2 * base.sizes[knobs[0]] + 3):
             yield base.resized(knobs, size)
     for style in (Style.SIGNED, Style.LENGTHS):
         yield replace(base, style=style)
