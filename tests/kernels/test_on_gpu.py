@@ -1,6 +1,9 @@
 """CUDA kernels from plain ONNX Runtime, on a real GPU."""
 
 import gc
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -55,3 +58,15 @@ def test_sessions_come_and_go_under_one_path(tmp_path):
         compare(on_card(countdown(function), tmp_path), countdown(function), [feed(3, 2)])
         gc.collect()
     compare(kept, countdown("Sin"), [feed(3, 2)])
+
+
+def test_a_process_may_end_with_a_session_open(tmp_path):
+    on_card(countdown(), tmp_path)
+    script = f"""import ctypes, pathlib, test_sessions
+from onnxloop.runtime.session import BY_COPY, Program, open_session
+folder = pathlib.Path({str(tmp_path)!r})
+runner = open_session(Program(folder / "card.onnx", folder / "card.so", device=BY_COPY))
+runner.run(None, test_sessions.feed(3, 2))
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(runner))"""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True, timeout=120)
