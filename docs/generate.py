@@ -8,6 +8,7 @@ from pathlib import Path
 import onnx
 
 from onnxloop.ops.table import OPERATORS, Operator
+from onnxloop.passes import multiversion
 from onnxloop.passes.pipeline import PASSES
 from onnxloop_converters import tensorflow
 from onnxloop_converters.paddle import model as paddle
@@ -21,7 +22,8 @@ def listing(title: str, about: str, names: Iterable[str]) -> list[str]:
 
 
 def overriding(rule: Callable) -> list[str]:
-    return [name for name, entry in OPERATORS.items() if getattr(type(entry), rule.__name__) is not rule]
+    standard = {name: entry for name, entry in OPERATORS.items() if onnx.defs.has(name)}
+    return [name for name, entry in standard.items() if getattr(type(entry), rule.__name__) is not rule]
 
 
 def is_float_to_float(name: str) -> bool:
@@ -53,7 +55,7 @@ def operators() -> list[str]:
 
 def sketches() -> list[str]:
     """The second paragraph of a pass's module is its sketch."""
-    by_module: dict[str, list[str]] = {}
+    by_module = {multiversion.__name__: [f"`{multiversion.MULTIVERSION}`"]}
     for entry in PASSES:
         by_module.setdefault(entry.run.__module__, []).append(f"`{entry.name}`")
     parts = [

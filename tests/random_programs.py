@@ -7,7 +7,7 @@ import onnx
 from hypothesis import strategies as st
 from onnx import helper
 
-from random_values import BOOL, DOUBLE, FLOAT, INT32, INT64, Scope, Shared, Value
+from random_values import BOOL, DOUBLE, FLOAT, INT32, INT64, Scope, Shared, Value, low_bits
 
 # The first is valid for every program. The others may not be, and in the last C broadcasts over B.
 SIZES = [
@@ -18,6 +18,10 @@ SIZES = [
     {"T": 2, "B": 0, "C": 1},
     {"T": 3, "B": 1, "C": 2},
 ]
+# Operands that only fit where no step is taken, and lengths past the thresholds for blocks.
+MORE_SIZES = [{"T": 0, "B": 3, "C": 2}, {"T": 70, "B": 5, "C": 5}, {"T": 300, "B": 1, "C": 1}]
+# What the inputs call their axes: the truth, what broadcasts or only begins alike by one name, and nothing useful.
+NAMINGS = [{}, {}, {"C": "B"}, {"C": "B", "U": "T"}, dict.fromkeys("BCTU", "None"), dict.fromkeys("BCTU")]
 DEEPEST = 2
 
 
@@ -25,6 +29,7 @@ DEEPEST = 2
 class RandomProgram:
     model: onnx.ModelProto
     inputs: list[Value]
+    extreme: set[Value]
 
     def __repr__(self):
         return onnx.printer.to_text(self.model)
@@ -35,13 +40,17 @@ class RandomProgram:
         for value in self.inputs:
             values = random.standard_normal([sizes.get(dim, dim) for dim in value.shape])
             values = {INT64: sizes["T"] * 2 // 3, BOOL: values > -0.5}.get(value.dtype, values)
-            feed[value.name] = np.asarray(values, helper.tensor_dtype_to_np_dtype(value.dtype))
+            dtype = helper.tensor_dtype_to_np_dtype(value.dtype)
+            if value in self.extreme:
+                low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+                values = random.choice(np.array([high, high - 2, low, low + 1, 5, 5, -4], dtype), value.shape)
+            feed[value.name] = np.asarray(values, dtype)
         return feed
 
 
 @st.composite
-def programs(draw, dtypes=(FLOAT, FLOAT, FLOAT, DOUBLE)):
-    shared = Shared(draw, draw(st.sampled_from(dtypes)))
+def programs(draw, dtypes=(FLOAT, FLOAT, FLOAT, DOUBLE), hard=True):
+    shared = Shared(draw, draw(st.sampled_from(dtypes)), hard)
     scope = Scope(shared)
     scope.values.append(scope.input(shared.dtype, scope.any_shape()))
     scope.compute(scope.pick([0, 1, 2]))
@@ -53,10 +62,13 @@ def programs(draw, dtypes=(FLOAT, FLOAT, FLOAT, DOUBLE)):
     # A double that has been through single precision is only as exact as a float.
     outputs = [scope.cast(value, shared.dtype) if value.dtype == DOUBLE else value for value in results]
     graph = graph_of(scope, [], outputs)
-    graph.input.extend(helper.make_tensor_value_info(value.name, value.dtype, value.shape) for value in shared.inputs)
+    names = scope.pick(NAMINGS) if hard else {}
+    for value in shared.inputs:
+        dims = [names.get(dim, dim) for dim in value.shape]
+        graph.input.append(helper.make_tensor_value_info(value.name, value.dtype, dims))
     graph.initializer.extend(shared.initializers)
     model = helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", scope.pick([18, 21]))])
-    return RandomProgram(model, shared.inputs)
+    return RandomProgram(model, shared.inputs, shared.extreme)
 
 
 @dataclass(frozen=True)
@@ -198,7 +210,9 @@ def accumulate(scope, body, step, length):
     if kind == "count":
         count = body.fresh(body.pick([INT64, INT32]), ())
         more = body.cast(body.decide(row), count.dtype) if body.coin() else body.constant(2, count.dtype)
-        return scope.constant(1, count.dtype), count, body.emit("Add", count, more)
+        start = scope.extreme(count.dtype, ()) if body.shared.hard and body.coin() else scope.constant(1, count.dtype)
+        body.values.append(low_bits(body, count, row.dtype))
+        return start, count, body.emit("Add", count, more)
     if kind == "sequence":
         empty, rows = (Sequence(body.fresh(FLOAT, ()).name, row.dtype, row.shape) for _ in range(2))
         scope.nodes.append(helper.make_node("SequenceEmpty", [], [empty.name], dtype=row.dtype))
@@ -250,11 +264,12 @@ def trip_count(scope):
 
 
 def add_loop(scope, depth):
-    kind = scope.pick(["counted", "counted", "no condition", "early exit", "while"])
+    kind = scope.pick(["counted", "counted", "no condition", "early exit", "while", *["far bound"] * scope.shared.hard])
     (trips, length), initials = trip_count(scope), initial_states(scope)
     step, going = scope.fresh(INT64, (), "step"), scope.fresh(BOOL, (), "going")
     states = [scope.fresh(value.dtype, value.shape) for value in initials]
     body = Scope(scope.shared, [*scope.values, *states])
+    body.steps.append(step)
     if body.pick([False, False, True]):
         body.values.append(body.emit("Sin", body.cast(step, scope.shared.dtype)))
     body.values += [read_step(scope, body, step, trips, length) for _ in range(body.pick([1, 2, 0]))]
@@ -263,7 +278,7 @@ def add_loop(scope, depth):
     body.values += updates
     carries = list(zip(initials, states, updates, strict=True))
     carries += [accumulate(scope, body, step, length) for _ in range(body.pick([0, 1, 2]))]
-    rows = [body.recent() for _ in range(body.pick([1, 0, 2]) or int(not carries))]
+    rows = [body.recent() for _ in range(body.pick([1, 0, 2]) or int(not carries))] + body.masked[:1]
 
     first, go_on = scope.constant(True, BOOL), going
     if kind == "early exit":
@@ -273,6 +288,14 @@ def add_loop(scope, depth):
         carries.append((scope.constant(0), counter, body.emit("Add", counter, body.constant(1))))
         first = scope.emit("Less", scope.constant(0), trips, dtype=BOOL)
         go_on = body.emit("Less", carries[-1][2], trips, dtype=BOOL)
+    elif kind == "far bound":
+        counter = body.fresh(body.pick([INT32, INT64]), ())
+        start = scope.extreme(counter.dtype, ()) if body.coin() else scope.constant(0, counter.dtype)
+        stride = body.constant(body.pick([1, 2, -1]), counter.dtype)
+        carries.append((start, counter, body.emit("Add", counter, stride)))
+        test, bound = body.pick(["Less", "LessOrEqual", "Greater"]), scope.extreme(counter.dtype, ())
+        first = scope.emit(test, start, bound, dtype=BOOL) if body.coin() else first
+        go_on = body.emit(test, carries[-1][2], bound, dtype=BOOL)
 
     finals = [type(state)(scope.fresh(FLOAT, ()).name, state.dtype, state.shape) for _, state, _ in carries]
     stacks = [scope.fresh(row.dtype, ("steps", *row.shape)) for row in rows]
@@ -280,8 +303,12 @@ def add_loop(scope, depth):
     graph = graph_of(body, [step, going, *(c[1] for c in carries)], [go_on, *(c[2] for c in carries), *rows])
     inputs, outputs = controls + [c[0].name for c in carries], [value.name for value in finals + stacks]
     scope.nodes.append(helper.make_node("Loop", inputs, outputs, body=graph))
-    if length != "T":  # only these are never empty, and the shape of an empty stack is not defined
-        scope.values += [scope.reduce("ReduceMean", stack, [0], keep=False) for stack in stacks]
+    if (
+        length != "T" and kind != "far bound"
+    ):  # only these are never empty, and the shape of an empty stack is not defined
+        scope.values += [
+            scope.reduce("ReduceMean", stack, [0], keep=False) for stack in stacks[: len(rows) - len(body.masked[:1])]
+        ]
     scope.values += finals[: len(states)]
     return [join(scope, value) if isinstance(value, Sequence) else value for value in finals] + stacks
 

@@ -11,6 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 FLOAT, DOUBLE, INT32, INT64, BOOL = (getattr(TensorProto, n) for n in ("FLOAT", "DOUBLE", "INT32", "INT64", "BOOL"))
 WIDTHS = (3, 1, 2, 5, 8, 14, 17, 33)
+WIDE = (70, 260, 530)  # past the widths at which rewrites and kernels change their plan
 OPERATIONS = []
 
 
@@ -32,15 +33,19 @@ class Shared:
 
     draw: object
     dtype: int
+    hard: bool  # whether to draw wide tensors, masks and extreme integers, which finite differences cannot take
     inputs: list = field(default_factory=list)
     initializers: list = field(default_factory=list)
     names: int = 0
+    extreme: set = field(default_factory=set)  # the integer inputs that are fed numbers near the limits
 
 
 class Scope:
     def __init__(self, shared, values=()):
         self.shared, self.values, self.nodes = shared, list(values), []
         self.conditions = []  # of the Ifs so far
+        self.steps = []  # the step number, in a Loop's body
+        self.masked = []  # scores that are only fit to be outputs
 
     def pick(self, options):
         return options[self.shared.draw(st.integers(0, len(options) - 1))]
@@ -52,8 +57,11 @@ class Scope:
         """Later values are likelier, which makes chains and leaves less dead code."""
         return self.pick(self.values[-1:] * 3 + self.values[-3:] * 2 + self.values[::-1])
 
+    def width(self):
+        return self.pick(WIDTHS * 2 + WIDE if self.shared.hard else WIDTHS)
+
     def any_shape(self):
-        return (*self.pick([("B",), (), (2,), ("B", 3), (1,)]), self.pick(WIDTHS))
+        return (*self.pick([("B",), (), (2,), ("B", 3), (1,)]), self.width())
 
     def fresh(self, dtype, shape, stem="v"):
         self.shared.names += 1
@@ -62,6 +70,10 @@ class Scope:
     def input(self, dtype, shape):
         self.shared.inputs.append(self.fresh(dtype, shape, "x"))
         return self.shared.inputs[-1]
+
+    def extreme(self, dtype, shape):
+        self.shared.extreme.add(value := self.input(dtype, shape))
+        return value
 
     def constant(self, array, dtype=INT64):
         value = self.fresh(dtype, np.shape(array), "k")
@@ -124,7 +136,9 @@ class Scope:
     def compute(self, count):
         for _ in range(count):
             value = self.recent()
-            self.values.append(self.pick(OPERATIONS)(self, value) or self.emit("Tanh", value))
+            self.values.append(
+                self.pick(OPERATIONS + HARD_OPERATIONS * self.shared.hard)(self, value) or self.emit("Tanh", value)
+            )
 
 
 def has_width(value):
@@ -173,7 +187,7 @@ def select(scope, value):
 def product(scope, value):
     if not has_width(value):
         return None
-    width, depth = scope.pick(WIDTHS), value.shape[-1]
+    width, depth = scope.width(), value.shape[-1]
     if len(value.shape) == 2 and scope.coin():
         matrix, bias = scope.weights(value.dtype, (width, depth), depth**-0.5), scope.weights(value.dtype, (width,))
         return scope.emit(
@@ -273,6 +287,45 @@ def through_integers(scope, value):
     numbers = scope.emit("Add", numbers, scope.constant(5, dtype))
     numbers = scope.emit(scope.pick(["Div", "Mod", "Max"]), numbers, scope.constant(scope.pick([3, -4]), dtype))
     return scope.cast(numbers, value.dtype)
+
+
+def low_bits(scope, numbers, dtype):
+    """A small float that shows whether an integer is exactly right."""
+    return scope.emit("Sin", scope.cast(scope.emit("Mod", numbers, scope.constant(1009, numbers.dtype)), dtype))
+
+
+def wrap_around(scope, value):
+    dtype = scope.pick([INT32, INT64])
+    number = scope.pick([scope.extreme(dtype, ()), *(scope.cast(step, dtype) for step in scope.steps)])
+    operand = scope.constant(scope.pick([1000, -3, 2**30 + 1 if dtype == INT32 else 2**62 + 1]), dtype)
+    result = scope.emit(scope.pick(["Add", "Sub", "Mul"]), number, operand)
+    kind = scope.pick(["Less", "Max", "Cast", "Div", "bits"])
+    if kind == "Less":
+        result = scope.cast(scope.emit(kind, result, number, dtype=BOOL), dtype)
+    elif kind != "bits":
+        other = INT32 + INT64 - dtype
+        result = scope.cast(result, other) if kind == "Cast" else scope.emit(kind, result, scope.constant(3, dtype))
+    return scope.emit("Add", value, low_bits(scope, result, value.dtype))
+
+
+def sum_integers(scope, value):
+    if not has_width(value):
+        return None
+    numbers = scope.emit("Mul", scope.cast(scope.exceeds(value), INT32), scope.extreme(INT32, value.shape[-1:]))
+    operator = scope.pick(["ReduceSum", "ReduceMean", "ReduceL1", "ReduceMax"])
+    return low_bits(scope, scope.reduce(operator, numbers, [len(value.shape) - 1], scope.coin()), value.dtype)
+
+
+def mask(scope, value):
+    if not has_width(value):
+        return None
+    hidden = np.arange(value.shape[-1]) % 3 == 1
+    masked = scope.emit("Add", value, scope.constant(np.where(hidden, scope.pick([-1e9, -np.inf]), 0), value.dtype))
+    scope.masked.append(masked)
+    return scope.emit("Softmax", masked)
+
+
+HARD_OPERATIONS = [wrap_around, sum_integers, mask]
 
 
 @operation

@@ -9,6 +9,7 @@ import onnxruntime as ort
 
 from onnxloop.journal import Journal, Settings
 from onnxloop.passes.pipeline import PASSES, Stage, optimize_model
+from onnxloop.protos import GENERAL
 from onnxloop.runtime.compare import scales
 
 STEPS = (0, 1, 7)
@@ -41,8 +42,21 @@ def nodes(graph):
     for node in graph.node:
         yield node
         for attribute in node.attribute:
-            if attribute.HasField("g"):
+            if attribute.HasField("g") and attribute.g.name != GENERAL:
                 yield from nodes(attribute.g)
+
+
+def usual(model):
+    """The nodes that usual inputs run in place of the main graph's, less the views that hide dimension names."""
+    versions = [a.g for node in model.graph.node if node.name == "version" for a in node.attribute]
+    graph = next((graph for graph in versions if graph.name != GENERAL), model.graph)
+    inputs = {value.name for value in model.graph.input}
+    shapes = {
+        (node.input[0], node.output[0]) for node in graph.node if node.op_type == "Shape" and node.input[0] in inputs
+    }
+    views = {tuple(node.input) for node in graph.node if node.op_type == "Reshape"} & shapes
+    kept = [node for node in graph.node if tuple(node.input) not in views and (*node.input, *node.output) not in views]
+    return onnx.GraphProto(node=kept)
 
 
 def operators(model):

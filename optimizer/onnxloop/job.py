@@ -30,6 +30,7 @@ from onnxloop.journal import DEVICES, MEMORY_BUDGET, Journal, Settings
 from onnxloop.options import bytes_of, require_keywords, require_known, split_names
 from onnxloop.passes import pipeline
 from onnxloop.passes.history import Historian
+from onnxloop.passes.multiversion import MULTIVERSION
 from onnxloop.protos import fits_one_file, name_nodes
 from onnxloop.record import Device, Memory, Result, Status, Summary
 from onnxloop.rewriting import Build, Rewriter
@@ -47,6 +48,7 @@ SUMMARY_TIMING_SECONDS, GATED_TIMING_SECONDS = 0.15, 1.0
 
 def pass_summaries(portable: bool) -> dict[str, str]:
     summaries = {rewrite.name: rewrite.summary for rewrite in pipeline.all_passes()}
+    summaries[MULTIVERSION] = "Add a version for the usual inputs, behind a test."
     if portable:
         return summaries
     from onnxloop.kernels.compiler import REWRITE

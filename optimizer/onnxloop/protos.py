@@ -6,6 +6,16 @@ import onnx
 from google.protobuf.message import EncodeError
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
+GENERAL = "onnxloop.general"  # the name of a branch that only unusual inputs take
+
+
+def usual_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    """At every depth, but not in a general branch."""
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from usual_nodes(graph.node) if graph.name != GENERAL else ()
+
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
     for attribute in node.attribute:

@@ -9,7 +9,7 @@ from onnx import ModelProto
 
 from onnxloop import external
 from onnxloop.journal import Entry
-from onnxloop.protos import nested_nodes, stored_tensors
+from onnxloop.protos import stored_tensors, usual_nodes
 from onnxloop.provider.placement import Placement
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ class Status(StrEnum):
 
 @dataclass(frozen=True)
 class Summary:
-    """Counts over the main graph and its subgraphs; a kernel's fallback function is not counted."""
+    """Counts over the main graph and its subgraphs; not a kernel's function, nor a branch for unusual inputs."""
 
     nodes: int
     loops: int
@@ -37,7 +37,7 @@ class Summary:
 
     @classmethod
     def of(cls, model: ModelProto) -> "Summary":
-        operators = [node.op_type for node in nested_nodes(model.graph.node)]
+        operators = [node.op_type for node in usual_nodes(model.graph.node)]
         loops = operators.count("Loop") + operators.count("Scan")
         constants = sum(map(external.bytes_of, stored_tensors(model)))
         return cls(len(operators), loops, operators.count("If"), constants)

@@ -10,6 +10,10 @@ import onnx
 from onnx import GraphProto, ModelProto, ValueInfoProto, helper, numpy_helper
 
 from onnxloop.errors import OnnxloopError
+from onnxloop.graph.load import load
+from onnxloop.graph.save import save
+from onnxloop.ops.infer import named_axes
+from onnxloop.passes.assumptions import promise, promised
 from onnxloop.protos import copy_of, dims_of, fits_one_file, names_defined, names_of, names_read, nodes_behind
 
 Pins = Mapping[str, Any]
@@ -29,7 +33,16 @@ def specialize(
         _pin(model, name, value)
     if outputs:
         _select_outputs(model, list(dict.fromkeys(outputs)))
-    return model
+    return _with_promises(model, shapes or {})
+
+
+def _with_promises(model: ModelProto, shapes: Shapes) -> ModelProto:
+    """A name that `--shape` gives twice."""
+    given = named_axes(value for value in model.graph.input if value.name in shapes)
+    if not (groups := [axes for axes in given.values() if len(axes) > 1]):
+        return model
+    promise(loaded := load(model), [*promised(model), *groups])
+    return save(loaded)
 
 
 def tensor_input(graph: GraphProto, name: str, option: str) -> ValueInfoProto:
@@ -47,7 +60,6 @@ def find_value(values: Sequence[ValueInfoProto], name: str, option: str, role: s
 
 
 def _narrow_shapes(graph: GraphProto, shapes: Shapes) -> None:
-    renamed: dict[str, int | str] = {}
     for name, dims in shapes.items():
         value = tensor_input(graph, name, "--shape")
         if any(dim == "" or (not isinstance(dim, str) and not 0 <= dim <= LONGEST_AXIS) for dim in dims):
@@ -56,12 +68,7 @@ def _narrow_shapes(graph: GraphProto, shapes: Shapes) -> None:
         if not _compatible(declared, dims):
             raise OnnxloopError(f"--shape: input {name!r} is declared {declared}, which {list(dims)} contradicts")
         declared = [None] * len(dims) if declared is None else declared
-        renamed |= {old: new for old, new in zip(declared, dims, strict=True) if isinstance(old, str)}
         _set_dims(value, [old if isinstance(old, int) else new for old, new in zip(declared, dims, strict=True)])
-    # Inputs that shared a symbol with a narrowed one still have to agree with it.
-    for value in graph.input:
-        if value.name not in shapes and (old_dims := dims_of(value.type)):
-            _set_dims(value, [renamed.get(dim, dim) if isinstance(dim, str) else dim for dim in old_dims])
 
 
 def _compatible(declared: Sequence[int | str | None] | None, dims: Sequence[int | str]) -> bool:

@@ -14,7 +14,7 @@ from support import assert_close, operators, optimized, session
 from test_random_programs import EXAMPLES, examples
 
 MOST_NODES = 120  # the gradient has several times as many
-DOUBLE_PROGRAMS = programs([DOUBLE]).filter(lambda program: operators(program.model).total() <= MOST_NODES)
+DOUBLE_PROGRAMS = programs([DOUBLE], hard=False).filter(lambda program: operators(program.model).total() <= MOST_NODES)
 
 
 def valid_feeds(program):

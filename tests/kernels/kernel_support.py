@@ -16,7 +16,7 @@ from onnxloop.kernels import groups
 from onnxloop.kernels.compiler import compile_model, extract_kernels
 from onnxloop.kernels.targets import host_target
 from onnxloop.passes.pipeline import PASSES
-from support import assert_close, operators, session
+from support import assert_close, nodes, session, usual
 
 NO_REWRITES = frozenset(entry.name for entry in PASSES)
 WORKLOADS = Path(os.environ.get("ONNXLOOP_WORKLOADS") or Path(__file__).parents[2] / "models")
@@ -62,7 +62,7 @@ def sessions(model, folder, cuda=True, threads=1, **settings):
 def compiled(model, feeds, folder, whole=True, **options):
     """The compiled model, once it has matched the original on every feed. `whole` wants nothing left outside."""
     result, runners = sessions(model, folder, **options)
-    left = [op for op in operators(result) if not op.startswith("kernel_") and op != "Identity"]
+    left = [node.op_type for node in nodes(usual(result)) if not node.domain and node.op_type != "Identity"]
     assert not (whole and left), left
     original = session(model)
     for feed in feeds:
@@ -79,4 +79,6 @@ def compiled(model, feeds, folder, whole=True, **options):
 def programs_of(model, **settings):
     """The fused programs, and the journal."""
     journal = Journal()
-    return list(extract_kernels(model, Settings(**settings), journal)[1].values()), journal
+    result, programs = extract_kernels(model, Settings(**settings), journal)
+    called = {node.op_type for node in nodes(usual(result))}
+    return [program for name, program in programs.items() if name in called], journal

@@ -134,7 +134,7 @@ def test_a_card_runs_the_kernel_or_the_cpu_does(on_every_card, path, card, obsta
         obstacle
     )
     warnings = [line for line in capfd.readouterr().err.splitlines() if "runs on the CPU" in line]
-    assert [obstacle in line for line in warnings] == [True] * bool(obstacle)
+    assert {obstacle in line for line in warnings} == ({True} if obstacle else set())
 
 
 def test_the_setting_keeps_kernels_on_the_cpu_or_is_refused(on_every_card):

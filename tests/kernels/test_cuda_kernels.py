@@ -11,7 +11,7 @@ from kernel_support import EXAMPLES, example_feed
 from test_loop_kernels import feeds, recurrence
 
 import onnxloop
-from support import assert_close, normal, parse, session
+from support import assert_close, normal, parse, session, usual
 
 pytest.importorskip("nvidia.cu13", reason="needs the cuda extra")
 
@@ -38,7 +38,7 @@ def test_example(tmp_path, folder):
     launches, waits = launches_in_a_run(result, feed)
     assert launches <= 3  # before the loop, the loop, after it
     assert waits <= ("fail(status" in result.source)
-    assert [node.domain for node in result.model.graph.node] == ["onnxloop"]
+    assert [node.domain for node in usual(result.model).node] == ["onnxloop"]
 
 
 def test_a_fusion_group_is_one_launch_that_does_not_wait(tmp_path):

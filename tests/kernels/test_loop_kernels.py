@@ -108,11 +108,13 @@ def test_a_bad_index_in_a_late_step_is_an_error_and_the_session_lives_on(tmp_pat
         assert_close(runner.run(None, feed), session(model).run(None, feed))
 
 
-def test_inputs_that_break_their_declared_relation_are_an_error(tmp_path):
-    _, runners = sessions(recurrence("s = Add(h, row) next = Tanh(s)", 4), tmp_path)
-    del runners["function"]
+def test_axes_of_one_name_may_broadcast_and_fail_where_they_do_not(tmp_path):
+    model = recurrence("s = Add(h, row) next = Tanh(s)", 4)
+    _, runners = sessions(model, tmp_path)
     for runner in runners.values():
-        with pytest.raises(Exception, match="does not fit the other inputs"):
+        feed = {"x": normal(5, 1, 4), "h0": normal(2, 4)}
+        assert_close(runner.run(None, feed), session(model).run(None, feed))
+        with pytest.raises(Exception, match=r"broadcast|Expand"):
             runner.run(None, {"x": normal(5, 3, 4), "h0": normal(2, 4)})
 
 

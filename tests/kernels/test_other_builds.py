@@ -9,7 +9,8 @@ from onnxloop.journal import Journal, Settings
 from onnxloop.kernels.compiler import extract_kernels
 from onnxloop.kernels.cpu.source import cpu_source
 from onnxloop.kernels.targets import AVX2, AVX512, NEON
-from support import assert_close, session
+from onnxloop.protos import stored_tensors
+from support import assert_close, session, usual
 
 
 @pytest.mark.parametrize("folder", EXAMPLES, ids=lambda folder: folder.name)
@@ -17,10 +18,10 @@ from support import assert_close, session
 def test_example(folder, variant):
     original = onnx.load(folder / "model.onnx")
     model, programs = extract_kernels(original, Settings(), Journal())
-    (call,), source = model.graph.node, cpu_source(programs, variant)
-    weights = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+    (call,), source = usual(model).node, cpu_source(programs, variant)
+    weights = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in stored_tensors(model)}
     for size in (1, 3, 27):
         feed = example_feed(folder, size)
         inputs = [(weights | feed)[name] for name in call.input]
-        outputs = run_kernel(source, variant, 0, inputs, sanitize=variant != NEON)
-        assert_close(outputs, session(original).run(list(call.output), feed))
+        outputs = run_kernel(source, variant, list(programs).index(call.op_type), inputs, sanitize=variant != NEON)
+        assert_close(outputs, session(original).run([name.split("_")[0] for name in call.output], feed))

@@ -39,9 +39,9 @@ def test_a_pinned_input_becomes_a_constant(name, given, expected):
     assert original == parse(MODEL)
 
 
-def test_a_shape_reaches_the_inputs_that_share_a_symbol():
+def test_a_shape_leaves_the_inputs_that_share_a_symbol():
     a, b, *_ = specialize(parse(MODEL), shapes={"a": [5, "N"]}).graph.input
-    assert (dims_of(a.type), dims_of(b.type)) == ([5, "N"], [5, None])
+    assert (dims_of(a.type), dims_of(b.type)) == ([5, "N"], dims_of(parse(MODEL).graph.input[1].type))
 
 
 def test_an_inner_value_can_be_the_output():

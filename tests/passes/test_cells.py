@@ -202,3 +202,19 @@ def test_an_operator_that_is_called_step_by_step(op, stacked, stays):
     model = loop(SIGNATURE, [*LSTM_STATES[:2], f"{STATE} {stacked} -> ys"], body, **weights)
     result, _ = optimized(model, list(feeds())[: len(STEPS)])
     assert (operators(result)[op], per_step(result)[op]) == (1, stays)
+
+
+@pytest.mark.parametrize("spoiler", [-np.inf, np.inf, 3e38])
+@pytest.mark.parametrize("model", [gru(), lstm(LSTMS["fused"])])
+def test_an_infinite_frame_gives_the_original_nans(model, spoiler):
+    inputs = list(feeds())[:3]
+    for feed in inputs:
+        feed["x"][1:2, 0] = spoiler
+    assert not per_step(optimized(model, inputs)[0])
+
+
+def test_a_nan_in_the_first_cell_state_spreads_a_step_later():
+    inputs = list(feeds())[:3]
+    for feed in inputs:
+        feed["c0"][1, 2] = np.nan
+    assert operators(optimized(lstm(LSTMS["fused"]), inputs)[0])["LSTM"] == 1

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from support import all_but, loop, normal, operators, optimized, parse, per_step, reasons
+from support import all_but, loop, normal, operators, optimized, parse, per_step, reasons, usual
 
 STEPS = 12
 WEIGHTS = {"W": normal(3, 3) / 2, "R": normal(3, 3, seed=1) / 2, "first": np.array([0]), "second": np.array([1])}
@@ -43,7 +43,7 @@ def rolled(model, **settings):
 def test_steps_become_one_loop_over_the_rows(read):
     result, _ = rolled(unrolled(read=read))
     assert operators(result)["Atan"] == per_step(result)["Atan"] == 1
-    assert len(result.graph.node) < 10
+    assert len(usual(result).node) < 10
     assert not per_step(result)["Gather"]
 
 

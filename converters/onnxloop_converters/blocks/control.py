@@ -4,9 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from onnxloop.graph.ir import Graph, Node, Value, constant
 from onnxloop.graph.loop import UNLIMITED, Carry, Loop
-from onnxloop.graph.symbolic import Dim, symbols
+from onnxloop.graph.scalar import INT32_SIZE, ignoring_overflow, index
+from onnxloop.graph.symbolic import Dim, Symbol, symbols
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.infer import agreed, infer, record
 from onnxloop.ops.table import PartialShape, UnknownError
@@ -101,7 +104,7 @@ class _LoopDrafts:
             first = not shapes
             shapes = shapes or [part.shape for part in _parts(self.initials)]
             draft = self._draft(shapes)
-            if self._reform(draft) or (first and (self._settle_arrays(draft) or self._guess_counters(draft))):
+            if self._reform(draft) or (first and (self._settle_arrays(draft) or self._guess_counters(draft, shapes))):
                 shapes = []
             elif (kept := list(map(agreed, shapes, (part.shape for part in _parts(draft.nexts))))) != shapes:
                 shapes = kept
@@ -119,6 +122,10 @@ class _LoopDrafts:
         for part, initial, shape in zip(parts, _parts(self.initials), shapes, strict=True):
             record(part, initial.dtype, shape, kind=initial.type)
         currents = _states(self.initials, parts)
+        for number in {currents[counter] for counter in self.counters.values()}:
+            assert isinstance(number, Value)
+            bounded = Symbol(origin=(number, None), span=(-INT32_SIZE, INT32_SIZE))  # as its array's length is
+            record(number, number.dtype, number.shape, np.full(number.shape, index(bounded.dim, number.dtype), object))
         for position, counter in self.counters.items():
             length = _count(currents[counter]) + _lead(self.initials, position, counter)
             currents[position] = replace(_arrays(currents)[position], length=length)
@@ -161,8 +168,14 @@ class _LoopDrafts:
             self.initials[position] = replace(arrays[position], settled=True)
         return bool(uniform)
 
-    def _guess_counters(self, draft: _Draft) -> bool:
+    def _guess_counters(self, draft: _Draft, shapes: Sequence[PartialShape | None]) -> bool:
         """Suppose that an array which grows to hold a counter's position keeps pace with it: writes then append."""
+        lengths = {position: array.length for position, array in _arrays(draft.currents).items()}
+        if all(k in self.guessed or array.length == lengths[k] for k, array in _arrays(draft.nexts).items()):
+            return False
+        with ignoring_overflow():
+            draft = self._draft(shapes)
+        draft.loop.remove()
         courses = enumerate(zip(self.initials, draft.currents, draft.nexts, strict=True))
         counters = [position for position, course in courses if _counts(*course)]
         guesses = {

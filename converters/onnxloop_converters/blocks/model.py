@@ -10,14 +10,16 @@ from onnx import helper
 
 from onnxloop.errors import OnnxloopError, one_line
 from onnxloop.files import save_model
-from onnxloop.graph.ir import Graph, Value
+from onnxloop.graph.ir import Graph, Node, Value, constant
 from onnxloop.graph.load import Model
 from onnxloop.graph.save import type_of
 from onnxloop.journal import Settings
 from onnxloop.loading import load_error
 from onnxloop.ops.builder import Builder
-from onnxloop.ops.infer import declare_inputs, infer_graph
+from onnxloop.ops.infer import declare_inputs, infer_graph, namesakes
+from onnxloop.ops.sources import BROADCAST_SIZE
 from onnxloop.passes import prepare
+from onnxloop.passes.assumptions import promise
 from onnxloop.passes.dead_code import remove_dead
 from onnxloop.passes.rewriting import Context, sweep
 from onnxloop.protos import fits_one_file
@@ -35,7 +37,7 @@ def start(inputs: Iterable[Input]) -> Builder:
         for name, dtype, shape in inputs
     ]
     graph = Graph(OPSET, values, "main")
-    declare_inputs(graph)
+    declare_inputs(graph, namesakes(graph))
     return Builder(graph)
 
 
@@ -48,6 +50,7 @@ def finish(
     remove_dead(graph, context)
     refine_tails(graph, context, refinements or {})
     remove_dead(graph, context)
+    sweep(graph, _size_by_broadcasting, context)
     while True:  # a formula may itself use an operator that has no kernel
         context.entries.clear()
         sweep(graph, use_existing_kernels, context)
@@ -57,10 +60,20 @@ def finish(
     infos = [helper.make_value_info(name, type_of(y)) for (name, _), y in zip(outputs, graph.outputs, strict=True)]
     opsets = [helper.make_opsetid("", OPSET)]
     header = onnx.ModelProto(ir_version=IR_VERSION, opset_import=opsets, producer_name="onnxloop")
-    model = prepare.finish(Model(graph, header, infos))
+    promise(loaded := Model(graph, header, infos), namesakes(graph))  # the framework refuses others too
+    model = prepare.finish(loaded)
     if problem := _load_error(model):
         raise OnnxloopError(f"ONNX Runtime cannot load the converted model: {one_line(problem)}")
     return model
+
+
+def _size_by_broadcasting(node: Node, build: Builder, _: Context) -> None:
+    """From this form, inference finds the same size again when the model is read."""
+    if node.op == BROADCAST_SIZE:
+        flags: Value = constant([False], bool)
+        for size in node.inputs:
+            flags = build.op("Expand", flags, build.reshape(size, (1,)))
+        node.replace_with(build.reshape(build.op("Shape", flags), node.output.shape))
 
 
 def _load_error(model: onnx.ModelProto) -> str | None:

@@ -1,6 +1,6 @@
 """A model with its backward pass: the interface, and the rewrites before and after the backward sweep."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import onnx
 import onnx.inliner
@@ -9,17 +9,20 @@ from onnxloop.errors import OnnxloopError
 from onnxloop.gradient.checkpoints import run_in_blocks
 from onnxloop.gradient.paths import between, may_be_real
 from onnxloop.gradient.reverse import OLDEST_OPSET, backpropagate
-from onnxloop.graph.ir import TENSOR, Graph, Node, Value, Weight, weight_of
+from onnxloop.graph.ir import TENSOR, Graph, Node, Value, Weight
 from onnxloop.graph.load import Model, standard_opset
 from onnxloop.graph.loop import Loop
 from onnxloop.graph.save import type_of
+from onnxloop.graph.symbolic import Symbol, as_atom
 from onnxloop.journal import Journal, Settings
 from onnxloop.ops.builder import Builder
-from onnxloop.ops.infer import declare_inputs, infer_graph
+from onnxloop.ops.infer import Axis, declare_inputs, infer_graph
 from onnxloop.ops.layout import windows
 from onnxloop.ops.recurrent import is_cell
 from onnxloop.ops.table import UnknownError, succeeds
-from onnxloop.passes.cuda_cells import replace_by_loops
+from onnxloop.passes.assumptions import Groups, merged, promise, promised
+from onnxloop.passes.cell_loops import replace_by_loops
+from onnxloop.passes.guessing import likely_equal
 from onnxloop.passes.pipeline import PASSES, Stage, all_passes, run_passes
 from onnxloop.passes.prepare import finish, prepare, raise_opset
 from onnxloop.passes.rewriting import Context, each_loop, sweep
@@ -43,11 +46,12 @@ def differentiate(
         raise OnnxloopError("name at least one input or weight to differentiate with respect to")
     loaded = _load(model)
     graph, given = loaded.graph, list(loaded.graph.inputs)
+    equal = merged([*promised(model), *likely_equal(graph)])  # else a state could change its shape in the first step
     found = [_find(graph, name) for name in dict.fromkeys(wrt)]
     # As inputs, weights are neither folded away nor merged with equal ones.
     variables = [_as_input(value) if isinstance(value, Weight) else value for value in found]
     weights = {twin: value for twin, value in zip(variables, found, strict=True) if isinstance(value, Weight)}
-    _set_inputs(graph, [*given, *weights])
+    _set_inputs(graph, [*given, *weights], equal)
     _run(graph, _BEFORE)
     _rewrite_path(graph, variables, _open_cell)
     if checkpoint:
@@ -59,7 +63,8 @@ def differentiate(
     seeds = [Value(info.name + SUFFIX, _seed_info(value, info)) for value, info in floats]
     results = [onnx.helper.make_value_info(value.name + SUFFIX, type_of(value)) for value in variables]
     _require_new_names([*given, *loaded.outputs, *variables], [*seeds, *results])
-    _set_inputs(graph, [*given, *seeds, *weights])
+    with_seeds = merged([*equal, *_seed_axes(seeds, [value for value, _ in floats])])
+    _set_inputs(graph, [*given, *seeds, *weights], with_seeds)
     build = Builder(graph)
     # One value may be several outputs.
     shared = {build.op("Identity", value): seed for (value, _), seed in zip(floats, seeds, strict=True)}
@@ -74,7 +79,8 @@ def differentiate(
     else:
         for twin, weight in weights.items():
             twin.replace_with(weight)
-        _set_inputs(graph, [*given, *seeds])
+        _set_inputs(graph, [*given, *seeds], with_seeds)
+    promise(loaded, equal)
     return finish(loaded)
 
 
@@ -94,9 +100,6 @@ def _is_float(value: Value) -> bool:
 def _find(graph: Graph, name: str) -> Value:
     """An input, an initializer at any depth, or the tensor of a Constant node."""
     graphs = [graph, *(body for node in graph.walk() for body in node.bodies)]
-    for node in graph.walk():
-        if node.op == "Constant" and node.output.name == name and "value" in node.attrs:
-            node.replace_with(weight_of(node.attrs["value"].t, name))
     values = [value for node in graph.walk() for value in node.inputs]
     values += [value for scope in graphs for value in (*scope.outputs, *scope.spare)]
     weights = [value for value in dict.fromkeys(values) if isinstance(value, Weight)]
@@ -127,9 +130,9 @@ def _tensor(weight: Weight) -> onnx.TensorProto:
     return tensor
 
 
-def _set_inputs(graph: Graph, inputs: list[Value]) -> None:
+def _set_inputs(graph: Graph, inputs: list[Value], equal: Groups) -> None:
     graph.set_inputs(inputs)
-    declare_inputs(graph)
+    declare_inputs(graph, equal)
     infer_graph(graph)
 
 
@@ -169,6 +172,15 @@ def _index_rows(loop: Loop, build: Builder, context: Context) -> None:
 def _seed_info(value: Value, output: onnx.ValueInfoProto) -> onnx.ValueInfoProto:
     """The shape that is proven of the output, since what exporters declare is often wrong."""
     return onnx.helper.make_value_info(output.name + SUFFIX, output.type if value.shape is None else type_of(value))
+
+
+def _seed_axes(seeds: Sequence[Value], outputs: Sequence[Value]) -> Iterator[list[Axis]]:
+    """Each axis of a seed that is as long as an input's, with that one."""
+    for seed, output in zip(seeds, outputs, strict=True):
+        for axis, atom in enumerate(map(as_atom, output.shape or ())):
+            source, at = atom.origin if isinstance(atom, Symbol) and atom.origin else (None, None)
+            if source and at is not None and source.owner and not source.owner.parent:
+                yield [(source.name, at), (seed.name, axis)]
 
 
 def _require_new_names(old: Sequence[Value | onnx.ValueInfoProto], new: Sequence[Value | onnx.ValueInfoProto]) -> None:

@@ -37,7 +37,7 @@ def clone(node: Node, twins: dict[Value, Value]) -> Node:
 
     if not isinstance(node, Loop):
         attrs = {name: copy_attribute(attribute) for name, attribute in node.attrs.items()}
-        copy = Node(node.op, map(read, node.inputs), map(define, node.outputs), attrs, node.name, node.domain)
+        copy = type(node)(node.op, map(read, node.inputs), map(define, node.outputs), attrs, node.name, node.domain)
     else:
         copy = loop = Loop(read(node.limit), Graph(node.body.opset, name=node.body.name), node.name)
         twins |= {node.index: loop.index, node.count: loop.count}

@@ -110,6 +110,8 @@ class Value(_ByIdentity, gs.Variable):
         if other is self:
             return
         kept = set(keep)
+        if other.shape is None and other.producer and not other.declared:  # it is all that is known of the rank
+            other.declared = self.declared
         for user in [user for user in self.users if user not in kept]:
             if isinstance(user, Node):
                 user.set_inputs(other if value is self else value for value in user.inputs)

@@ -27,11 +27,24 @@ def type_of(value: Value, dim_names: bool = True) -> onnx.TypeProto:
     declared = value.declared.type if value.declared else onnx.TypeProto()
     if not value.inferred or value.dtype is None or value.type not in (TENSOR, SEQUENCE):
         return declared
+    if value.shape is None and value.declared and _is_near_scan(value):
+        return declared
     shape = None
     if value.type == TENSOR and value.shape is not None:
         shape = [dim if isinstance(dim, int) else _dim_name(dim) if dim_names else None for dim in value.shape]
     proven = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), shape)
     return proven if value.type == TENSOR else helper.make_sequence_type_proto(proven)
+
+
+def _is_near_scan(value: Value) -> bool:
+    """ONNX Runtime cannot run a Scan unless it knows the ranks of the body's outputs, if only from annotations."""
+    holders = [user for user in value.users if isinstance(user, Node)]
+    holders += [s.parent for user in value.users for s in _scope(user).scopes() if s.parent]
+    return any(holder.op == "Scan" for holder in holders)
+
+
+def _scope(user: Node | Graph) -> Graph:
+    return user.graph if isinstance(user, Node) else user
 
 
 def _dim_name(dim: Any) -> str | None:

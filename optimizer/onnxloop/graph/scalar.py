@@ -1,7 +1,8 @@
 """Scalar expressions: what one element of a tensor is, as a function of its position.
 
 Expressions are interned, so equal ones are the same object. Integers known as polynomials fold as they are built,
-which is how shape values propagate and how layout operators turn into index arithmetic.
+which is how shape values propagate and how layout operators turn into index arithmetic. They fold only where their
+type is proven to hold the result, so what may wrap around or round stays an operation.
 """
 
 from __future__ import annotations
@@ -10,6 +11,8 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -19,11 +22,13 @@ from onnxloop.graph.symbolic import Atom, Dim, Shape, Symbol, at_most
 
 BOOL, INT32, INT64 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.int64)
 FLOAT16, FLOAT32, FLOAT64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
-NARROW_SIZE = 2**23  # a model that computes sizes in float32 or int32 is taken to stay below this
+SMALL = 2**23  # float32 computes exactly with whole numbers up to this, and rounds no quotient to a whole number
+INT32_SIZE = 2**31 - 2**24  # the limit on sizes and steps that a model counts in int32; it leaves room for an offset
 PREDICATES = frozenset({"lt", "le", "eq"})
 
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()
 _serials = itertools.count()
+_guessing = ContextVar("guessing", default=False)
 
 
 class Expr:
@@ -127,7 +132,7 @@ TRUE, FALSE = index(1, BOOL), index(0, BOOL)
 def constant(number: Any, dtype: np.dtype) -> Expr:
     if dtype.kind != "f":
         return index(int(number), dtype)
-    if 0 < abs(number) <= NARROW_SIZE and number == int(number):
+    if 0 < abs(number) <= SMALL and number == int(number):
         return index(int(number), working_type(dtype))
     return Expr("const", working_type(dtype), data=float(number))
 
@@ -166,26 +171,43 @@ def cast(expr: Expr, dtype: np.dtype) -> Expr:
         return expr
     if dtype == BOOL:
         return ~expr.equals(0)
-    if expr.op == "index" and (_fits(expr.data, dtype) or (dtype == INT64 and expr.dtype.kind == "i")):
+    if expr.op == "index" and (fits(expr.data, dtype) or (dtype == INT64 and expr.dtype.kind == "i")):
         return index(expr.data, dtype)
     return Expr("cast", dtype, (expr,))
 
 
-def _fits(dim: Dim, dtype: np.dtype) -> bool:
+@contextmanager
+def ignoring_overflow() -> Iterator[None]:
+    """Folds as if every type held every number. What follows from that is a guess, to be proven afterwards."""
+    token = _guessing.set(True)
+    try:
+        yield
+    finally:
+        _guessing.reset(token)
+
+
+def fits(dim: Dim, dtype: np.dtype) -> bool:
     """Whether `dtype` holds `dim` exactly."""
-    low, high = symbolic.interval(dim, NARROW_SIZE)
     if dtype.kind == "f":
-        return max(-low, high) <= 2 ** (np.finfo(dtype).nmant + 1)
-    if dtype == INT64 and isinstance(dim, symbolic.Poly) and not any(symbol.span for symbol in dim.symbols):
-        return all(abs(coefficient) < 2**32 for coefficient in dim.terms.values())
-    return np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max
+        high = 2 ** (np.finfo(dtype).nmant + 1)
+        low, largest = -high, symbolic.LARGEST_SIZE
+    else:
+        low, high = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+        largest = INT32_SIZE if dtype == INT32 else symbolic.LARGEST_SIZE
+    if isinstance(dim, int):
+        return low <= dim <= high
+    if _guessing.get() or (dtype == INT64 and _counts_elements(dim)):
+        return True
+    return at_most(low, dim, largest) and at_most(dim, high, largest)
 
 
-def _is_offset(dim: Dim, dtype: np.dtype) -> bool:
-    """Whether `dim` is like `start + step`, which we take not to wrap around."""
-    terms = symbolic.terms_of(dim).items()
-    small = all(len(atoms) == 1 and abs(c) == 1 if atoms else abs(c) < NARROW_SIZE for atoms, c in terms)
-    return small and dtype in (INT32, INT64)
+def _counts_elements(dim: symbolic.Poly) -> bool:
+    """Whether it only multiplies sizes as the shape of a tensor would, which memory keeps far below 2^63."""
+    if any(symbol.span for symbol in dim.symbols):
+        return False
+    return all(abs(c) < (2**32 if len(set(atoms)) == len(atoms) else 2**8) for atoms, c in dim.terms.items()) and all(
+        atoms.count(atom) <= 2 for atoms in dim.terms for atom in atoms
+    )
 
 
 def _fold_integers(op: str, dtype: np.dtype, a: Dim, b: Dim = 0) -> Dim | None:
@@ -241,7 +263,7 @@ def apply(op: str, *args: Expr) -> Expr:
             args = (index(a), index(b)) if first.dtype.kind == "f" else args
     elif all(arg.op == "index" for arg in args):
         folded = _fold_integers(op, dtype, *(arg.data for arg in args))
-        if folded is not None and (_fits(folded, dtype) or _is_offset(folded, dtype)):
+        if folded is not None and fits(folded, dtype):
             return index(folded, dtype)
     elif op in ("floor", "ceil") and is_ratio(first):  # how exporters count the steps of a range
         rounded = symbolic.floordiv if op == "floor" else symbolic.ceildiv
@@ -254,7 +276,10 @@ def is_comparison(expr: Expr) -> bool:
 
 
 def is_ratio(expr: Expr) -> bool:
-    return expr.op == "div" and all(arg.op == "index" for arg in expr.args) and at_most(1, expr.args[1].data)
+    """Whether it divides whole floats that are small enough to round down or up as integers would."""
+    if expr.op != "div" or expr.dtype.kind != "f" or any(arg.op != "index" for arg in expr.args):
+        return False
+    return at_most(1, expr.args[1].data) and fits(2 * expr.args[0].data, expr.dtype)
 
 
 def lookups(expr: Expr) -> list[Lookup]:

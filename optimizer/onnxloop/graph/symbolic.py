@@ -79,7 +79,7 @@ class Call(Atom):
     def _bounds(self, largest: int) -> Interval:
         lows, highs = zip(*(interval(argument, largest) for argument in self.arguments), strict=True)
         if self.function == "floordiv":
-            return min(lows[0], 0), max(highs[0], 0) / max(lows[1], 1)
+            return min(lows[0], 0), highs[0] if highs[0] == math.inf else max(highs[0], 0) // max(lows[1], 1)
         if self.function == "broadcast":
             return max(min(lows), 0), max(highs)
         pick = min if self.function == "min" else max
@@ -228,9 +228,9 @@ def interval(dim: Dim, largest: int = LARGEST_SIZE) -> Interval:
     return low, high
 
 
-def at_most(small: Dim, large: Dim) -> bool:
-    """Whether small <= large is proven."""
-    return _nonnegative(large - small, 4)
+def at_most(small: Dim, large: Dim, largest: int = LARGEST_SIZE) -> bool:
+    """Whether small <= large is proven, given that no size exceeds `largest`."""
+    return _nonnegative(large - small, largest, 4)
 
 
 def within(position: Dim, size: Dim) -> bool:
@@ -238,8 +238,8 @@ def within(position: Dim, size: Dim) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _nonnegative(dim: Dim, depth: int) -> bool:
-    low, high = interval(dim)
+def _nonnegative(dim: Dim, largest: int, depth: int) -> bool:
+    low, high = interval(dim, largest)
     if low >= 0 or high < 0 or not depth:
         return low >= 0
     for atoms, coefficient in terms_of(dim).items():
@@ -253,7 +253,7 @@ def _nonnegative(dim: Dim, depth: int) -> bool:
             cases, need = list(atom.arguments), any if one_suffices else all
         else:
             continue
-        if need(_nonnegative(dim + coefficient * (case - atom.dim), depth - 1) for case in cases):
+        if need(_nonnegative(dim + coefficient * (case - atom.dim), largest, depth - 1) for case in cases):
             return True
     return False
 

@@ -8,7 +8,6 @@ from onnxloop.errors import OnnxloopError
 from onnxloop.graph.load import Model
 from onnxloop.graph.loop import Loop
 from onnxloop.graph.order import sort_nodes
-from onnxloop.graph.save import save
 from onnxloop.journal import Entry, Journal, Settings
 from onnxloop.kernels.cpu.source import CpuFile
 from onnxloop.kernels.cuda.nvrtc import compile_images
@@ -77,22 +76,16 @@ def extract_kernels(
     settings = replace(settings, for_kernels=REWRITE not in settings.skip)
     if settings.device == "cpu":  # on a GPU, blocks would cost a loop its single launch
         settings = replace(settings, stays_outside=stays_outside)
-    model = rewritten(proto, settings, journal)
-    if model is None:
+    if (model := rewritten(proto, settings, journal)) is None:
         return proto, {}
-    regions = [] if REWRITE in settings.skip else _regions(model, settings, journal)
+    functions, programs = {}, {}
+    for version in model.versions:
+        log = journal if version is model.versions[-1] else Journal()
+        for function, program in _outlined(version, settings, log):
+            functions[function.name], programs[function.name] = function, program
     if not worth_writing(proto, journal):
         return proto, {}
-    foreign = {node for node in model.graph.walk() if not gives_only_sizes(node)}
-    lower_loops(model.graph, settings.device)
-    edited = {region.marker.graph for region in regions}
-    functions, programs = {}, {}
-    for region in regions:
-        function, program = outline(region, foreign)
-        functions[function.name], programs[function.name] = function, program
-    for graph in edited:
-        sort_nodes(graph)
-    result = save(model)
+    result = model.written()
     if programs:
         result.functions.extend(functions.values())
         if all(entry.domain != KERNEL_DOMAIN for entry in result.opset_import):
@@ -100,6 +93,18 @@ def extract_kernels(
         if result.ir_version >= 4:  # before that, a later version would make the weights overridable
             result.ir_version = max(result.ir_version, _FUNCTIONS_SINCE)
     return result, programs
+
+
+def _outlined(model: Model, settings: Settings, journal: Journal) -> list[tuple[onnx.FunctionProto, Program]]:
+    """Lowers the model's loops, and puts a call in place of each group."""
+    regions = [] if REWRITE in settings.skip else _regions(model, settings, journal)
+    foreign = {node for node in model.graph.walk() if not gives_only_sizes(node)}
+    lower_loops(model.graph, settings.device)
+    edited = {region.marker.graph for region in regions}
+    kernels = [outline(region, foreign) for region in regions]
+    for graph in edited:
+        sort_nodes(graph)
+    return kernels
 
 
 def _regions(model: Model, settings: Settings, journal: Journal) -> list[Region]:

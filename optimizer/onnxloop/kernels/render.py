@@ -158,6 +158,8 @@ class Renderer:
         if op == "load":
             return f"widen_f16({self.load(expr)})" if buffer_of(expr).dtype == FLOAT16 else self.load(expr)
         args = [self.scalar(arg) for arg in expr.args]
+        if op in ("add", "sub", "mul", "neg") and expr.dtype.kind in "iu":  # in CUDA only unsigned integers wrap
+            args = [f"({'u64' if expr.dtype.itemsize == 8 else 'u32'}){arg}" for arg in args]
         if op in INFIX or (op == "div" and expr.dtype.kind == "f"):
             return f" {INFIX.get(op, '/')} ".join(args)
         if op == "select":

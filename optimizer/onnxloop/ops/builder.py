@@ -10,10 +10,11 @@ import numpy as np
 import onnx
 
 from onnxloop.graph.ir import ABSENT, Constant, Graph, Node, Value, constant
-from onnxloop.graph.scalar import INT64
+from onnxloop.graph.scalar import INT64, fits
 from onnxloop.graph.symbolic import Atom, Call, Dim, Shape, Symbol, at_most, maximum, symbols, terms_of, within
 from onnxloop.ops.infer import infer
 from onnxloop.ops.layout import differ_by_ones, reshape_request
+from onnxloop.ops.sources import BROADCAST_SIZE
 
 Branch = Callable[["Builder"], Sequence[Value]]
 
@@ -148,6 +149,8 @@ class Builder:
         return self.move_axis(self.op("Gather", x, self.range(start, step, count), axis=axis), axis, 0)
 
     def range(self, start: Dim, step: int, count: Dim) -> Value:
+        if start != 0 and not fits(start + step * maximum(count, 0), INT64):  # so that its length stays known
+            return self.op("Add", self.range(0, step, count), self.size(start))
         return self.op("Range", self.size(start), self.size(start + step * maximum(count, 0)), constant(step))
 
     def sees(self, *dims: Dim) -> bool:
@@ -178,11 +181,9 @@ class Builder:
                 return self.reshape(self.cast(value, INT64), shape)
             return self.op("Gather", self.op("Shape", value), Constant(np.full(shape, axis, INT64)))
         assert isinstance(atom, Call)
-        if atom.function == "broadcast":  # by broadcasting, so that inference finds the same size again
-            flags: Value = constant([False], bool)
-            for argument in atom.arguments:
-                flags = self.expand(flags, (argument,))
-            return self.reshape(self.op("Shape", flags), shape)
+        if atom.function == "broadcast":
+            sizes = (self.size(argument, shape) for argument in atom.arguments)
+            return functools.reduce(functools.partial(self.op, BROADCAST_SIZE), sizes)
         a, b = (self.size(argument, shape) for argument in atom.arguments)
         if atom.function == "floordiv":  # Div rounds towards zero
             return self.op("Div", a if at_most(0, atom.arguments[0]) else self.op("Sub", a, self.op("Mod", a, b)), b)

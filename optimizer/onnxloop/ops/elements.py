@@ -8,7 +8,7 @@ from onnxloop.graph import scalar
 from onnxloop.graph.ir import Node, Value, is_plain
 from onnxloop.graph.scalar import Expr
 from onnxloop.graph.symbolic import Dim, Shape, Symbol, within
-from onnxloop.ops.table import Reader, UnknownError, operator_of, replaced, succeeds
+from onnxloop.ops.table import Reader, UnknownError, operator_of, replaced
 
 
 class KnownElements:
@@ -71,7 +71,7 @@ class Rehearsal:
     """Runs a formula on opaque tensors, to learn whether it applies and what it would check at run time."""
 
     def __init__(self) -> None:
-        self.checks: list[str] = []
+        self.checks: list[Expr] = []
 
     def read(self, value: Value) -> Reader:
         return lambda at: scalar.load(value, at)
@@ -87,8 +87,8 @@ class Rehearsal:
         return self._opaque(base.dtype)
 
     def require(self, shape: Shape, holds: Reader, message: str) -> None:
-        if holds(tuple(Symbol(limit=size).dim for size in shape)) is not scalar.TRUE:
-            self.checks.append(message)
+        if (check := holds(tuple(Symbol(limit=size).dim for size in shape))) is not scalar.TRUE:
+            self.checks.append(check)
 
     def _opaque(self, dtype: np.dtype) -> Reader:
         value = Value()
@@ -96,7 +96,7 @@ class Rehearsal:
         return self.read(value)
 
 
-def rehearse(node: Node) -> list[str]:
+def rehearse(node: Node) -> list[Expr]:
     """What the node's formula checks at run time. Raises UnknownError if it has none that applies."""
     if not has_plain_facts(node):
         raise UnknownError("an operand is not a numeric tensor of known rank")
@@ -104,8 +104,3 @@ def rehearse(node: Node) -> list[str]:
     for value, element in zip(node.outputs, operator_of(node).formula(node, rehearsal), strict=False):
         rehearsal.stage(value.dtype, value.shape, element)
     return rehearsal.checks
-
-
-def shapes_are_proven(node: Node) -> bool:
-    """Whether the operands are proven to fit each other, so that the node may run where a condition guarded it."""
-    return succeeds(rehearse, node) and not rehearse(node)

@@ -70,6 +70,9 @@ class Division(Elementwise):
             return False
         return divisor.array is None or bool(np.isin(divisor.array, (0, -1)).any())
 
+    def fails_without_rows(self, node: Node, batched: Sequence[bool]) -> bool:
+        return self.can_fail(node) and not batched[1]
+
     def formula(self, node: Node, tensors: Tensors) -> Sequence[Reader]:
         if self.can_fail(node):
             divisor = tensors.read(node.inputs[1])

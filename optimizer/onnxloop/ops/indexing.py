@@ -63,6 +63,9 @@ class Gather(OnFirstInput):
     def can_fail(self, node: Node) -> bool:
         return node.inputs[0].shape is None or not _in_range(node.inputs[1], node.inputs[0].shape[axis_of(node, 0)])
 
+    def fails_without_rows(self, node: Node, batched: Sequence[bool]) -> bool:
+        return False
+
     def mixes(self, node: Node, position: int, axis: int) -> bool:
         return position == 0 and axis == axis_of(node, 0)
 
@@ -110,6 +113,9 @@ class GatherElements(Operator):
 
     def shapes(self, node: Node) -> Sequence[PartialShape]:
         return [node.inputs[1].shape]
+
+    def fails_without_rows(self, node: Node, batched: Sequence[bool]) -> bool:
+        return False
 
     def batches(self, node: Node, batched: Sequence[bool]) -> bool:
         return all(batched)

@@ -1,7 +1,7 @@
 """Proves dtypes, symbolic shapes and the contents of small tensors. Annotations inside the model are not believed."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,18 +16,43 @@ from onnxloop.graph.symbolic import Dim, Symbol, maximum, product
 from onnxloop.ops.elements import KnownElements, has_plain_facts
 from onnxloop.ops.table import PartialShape, UnknownError, operator_of
 
+Axis = tuple[str, int]  # of an input, by name
 
-def declare_inputs(graph: Graph) -> None:
-    """Take the model's inputs at their word: sizes with the same name are equal."""
-    named: dict[str, Dim] = {}
+
+def named_axes(inputs: Iterable[onnx.ValueInfoProto]) -> dict[str, list[Axis]]:
+    """The axes that carry each dimension name."""
+    found: dict[str, list[Axis]] = {}
+    for info in inputs:
+        for axis, dim in enumerate(_unpack(info.type)[2] or ()):
+            if isinstance(dim, str):
+                found.setdefault(dim, []).append((info.name, axis))
+    return found
+
+
+def namesakes(graph: Graph) -> list[list[Axis]]:
+    """The axes of the inputs that share a name."""
+    return [axes for axes in named_axes(filter(None, (x.declared for x in graph.inputs))).values() if len(axes) > 1]
+
+
+def declare_inputs(graph: Graph, equal: Iterable[Iterable[Axis]] = (), small: bool = False) -> None:
+    """Give each free axis a symbol of its own, whatever its name, but one to each group of `equal` axes.
+
+    With `small`, sizes and single integers are known to stay within `scalar.SMALL`.
+    """
+    groups = {axis: number for number, group in enumerate(equal) for axis in group}
+    sizes: dict[int | Axis, Dim] = {}
+    misnamed = {axis for axes in namesakes(graph) if len({groups.get(a, a) for a in axes}) > 1 for axis in axes}
     for value in graph.inputs:
         kind, dtype, dims = _unpack(value.declared.type if value.declared else onnx.TypeProto())
-        shape: list[Dim | None] = []
         for axis, dim in enumerate(dims or ()):
-            if isinstance(dim, str) and dim.strip("?-1"):  # some exporters name every unknown size "?" or "-1"
-                dim = named.setdefault(dim, Symbol(dim, origin=(value, axis)).dim)
-            shape.append(None if isinstance(dim, str) else dim)
-        record(value, dtype, None if dims is None else shape, kind=kind)
+            if dims and not isinstance(dim, int):
+                name = "" if dim is None or (value.name, axis) in misnamed else dim  # annotations repeat it
+                symbol = Symbol(name, (value, axis), scalar.SMALL if small else None)
+                dims[axis] = sizes.setdefault(groups.get((value.name, axis), (value.name, axis)), symbol.dim)
+        record(value, dtype, dims, kind=kind)
+        if small and value.item is not None:
+            number = Symbol(origin=(value, None), span=(-scalar.SMALL, scalar.SMALL)).dim
+            record(value, dtype, dims, np.full(value.shape, scalar.index(number, dtype), object))
 
 
 def record(
@@ -57,6 +82,13 @@ def infer_graph(graph: Graph) -> None:
     for node in graph.nodes:
         if not node.removed and node.graph is graph:
             infer(node)
+
+
+def infer_anew(graph: Graph) -> None:
+    """Keeps none of the facts that are there."""
+    for node in graph.walk():
+        node.stale = True
+    infer_graph(graph)
 
 
 def infer(node: Node) -> None:

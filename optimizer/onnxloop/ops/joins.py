@@ -14,6 +14,7 @@ from onnxloop.graph.symbolic import (
     maximum,
     minimum,
     modulo,
+    symbols,
 )
 from onnxloop.ops.table import (
     OnFirstInput,
@@ -115,6 +116,9 @@ class Pad(OnFirstInput):
 
     def can_fail(self, node: Node) -> bool:
         return True
+
+    def fails_without_rows(self, node: Node, batched: Sequence[bool]) -> bool:
+        return bool(symbols(*(node.inputs[0].shape[axis] for axis in self.axes(node))))
 
     def batches(self, node: Node, batched: Sequence[bool]) -> bool:
         return super().batches(node, batched) and node.attrs.get("mode") != "wrap"  # which fails on no rows

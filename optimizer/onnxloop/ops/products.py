@@ -257,6 +257,9 @@ class Conv(Operator):
     def mixes(self, node: Node, position: int, axis: int) -> bool:
         return (position, axis) != (0, 0)
 
+    def fails_without_rows(self, node: Node, batched: Sequence[bool]) -> bool:
+        return not all(at_most(1, size) for size in node.output.shape[2:])
+
     def batches(self, node: Node, batched: Sequence[bool]) -> bool:
         static = all(isinstance(size, int) and size for size in (*node.inputs[0].shape, *node.output.shape))
         return not any(batched[1:]) and (static or node.graph.opset >= 14)  # see Builder.reshape

@@ -10,7 +10,21 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from onnxloop.graph.ir import Node, Value, constant
-from onnxloop.graph.scalar import FLOAT32, INT64, TRUE, Expr, apply, as_dim, cast, index, reduce, select, working_type
+from onnxloop.graph.scalar import (
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    TRUE,
+    Expr,
+    apply,
+    as_dim,
+    cast,
+    index,
+    reduce,
+    select,
+    working_type,
+)
 from onnxloop.graph.symbolic import Dim, Shape, at_most, maximum, product
 from onnxloop.ops.table import (
     OPERATORS,
@@ -39,9 +53,10 @@ _LONGEST_UNROLLED = 16  # TopK and CumSum take time that grows with the square o
 class Rows:
     """A tensor seen as rows along `axes`. Results per row are read with any position in that row."""
 
-    def __init__(self, tensors: Tensors, value: Value, axes: Sequence[int]):
+    def __init__(self, tensors: Tensors, value: Value, axes: Sequence[int], dtype: np.dtype | None = None):
         self.tensors, self.shape, self.axes = tensors, value.shape, sorted(axes)
-        self.read, self.dtype = tensors.read(value), working_type(value.dtype)
+        self.dtype, read = dtype or working_type(value.dtype), tensors.read(value)
+        self.read: Reader = lambda at: cast(read(at), self.dtype)
         self.length = product(self.shape[axis] for axis in axes)
 
     def each(self, element: Reader, dtype: np.dtype | None = None) -> Reader:
@@ -73,6 +88,11 @@ class Rows:
 
 def _then(op: str, read: Reader) -> Reader:
     return lambda at: apply(op, read(at))
+
+
+def _saturated(x: Expr, dtype: np.dtype) -> Expr:
+    low, high = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+    return select(x >= float(high), index(high, dtype), select(x <= float(low), index(low, dtype), cast(x, dtype)))
 
 
 def _squares(rows: Rows) -> Reader:
@@ -135,7 +155,10 @@ class Reduction(OnFirstInput):
         kind = node.inputs[0].dtype.kind
         if kind == "b" or (self.floats_only and kind != "f"):
             raise UnknownError(f"kernels have no {node.op} of {node.inputs[0].dtype}")
-        return [self.placed(node, self.result(Rows(tensors, node.inputs[0], self.axes(node))))]
+        if kind == "f" or node.op in ("ReduceMax", "ReduceMin"):
+            return [self.placed(node, self.result(Rows(tensors, node.inputs[0], self.axes(node))))]
+        total = self.result(Rows(tensors, node.inputs[0], self.axes(node), FLOAT64))  # as ONNX Runtime sums integers
+        return [self.placed(node, lambda at: _saturated(total(at), node.output.dtype))]
 
     def placed(self, node: Node, per_row: Reader) -> Reader:
         def element(at: Shape) -> Expr:
@@ -186,11 +209,26 @@ class Position(Reduction):
     def can_fail(self, node: Node) -> bool:
         return node.inputs[0].shape is None or not at_most(1, node.inputs[0].shape[axis_of(node, 0)])
 
-    batch = OnFirstInput.batch
+    def _finds_nan(self, node: Node) -> bool:
+        """In a vector, ONNX Runtime gives the first NaN. Anywhere else it notices one only at the start of a row."""
+        x = node.inputs[0]
+        return x.rank == 1 and x.dtype.kind == "f" and not node.attrs.get("select_last_index")
+
+    def batch(self, node: Node, build: Builder, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
+        (best,) = OnFirstInput.batch(self, node, build, inputs, batched)
+        if not self._finds_nan(node):
+            return [best]
+        marks, keep = build.cast(build.op("IsNaN", inputs[0]), INT32), node.attrs.get("keepdims", 1)
+        spoiled = build.cast(build.reduce("ReduceMax", marks, [1], keep), bool)
+        return [build.op("Where", spoiled, build.op("ArgMax", marks, axis=1, keepdims=keep), best)]
 
     def formula(self, node: Node, tensors: Tensors) -> Sequence[Reader]:
         rows, axis = Rows(tensors, node.inputs[0], self.axes(node)), axis_of(node, 0)
         tensors.require((), lambda _: index(rows.length) >= 1, f"{node.op} of nothing")
+        if self._finds_nan(node):
+            found, end = rows.fold(node.op.lower(), rows.read, INT64), index(rows.length)
+            nan = rows.fold("min", lambda at: select(rows.read(at).equals(rows.read(at)), end, index(at[0])), INT64)
+            return [self.placed(node, lambda at: select(nan(at) < end, nan(at), found(at)))]
         if not node.attrs.get("select_last_index"):
             return [self.placed(node, rows.fold(node.op.lower(), rows.read, INT64))]
         best = rows.fold(node.op[3:].lower(), rows.read)

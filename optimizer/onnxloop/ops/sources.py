@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 
 from onnxloop.graph.ir import Node
-from onnxloop.graph.scalar import INT32, INT64, constant, index, select
-from onnxloop.graph.symbolic import Shape, at_most, ceildiv, maximum, product
+from onnxloop.graph.scalar import INT32, INT64, constant, fits, index, select
+from onnxloop.graph.symbolic import Shape, at_most, broadcast, ceildiv, maximum, product
 from onnxloop.ops.table import (
     Operator,
     PartialShape,
@@ -22,6 +22,7 @@ from onnxloop.ops.table import (
 )
 from onnxloop.ops.terms import Part, Term
 
+BROADCAST_SIZE = "BroadcastSize"
 _TRANSFORMATION = "coordinate_transformation_mode"
 
 
@@ -66,6 +67,17 @@ class Size(Measure):
         return [_always(product(node.inputs[0].shape))]
 
 
+@register(BROADCAST_SIZE)
+class BroadcastSize(Measure):
+    """Ours alone: the first of two sizes that is not 1. Unlike a broadcast it cannot fail, and it becomes a Where."""
+
+    def shapes(self, node: Node) -> Sequence[PartialShape]:
+        return [node.inputs[0].shape]
+
+    def formula(self, node: Node, tensors: Tensors) -> Sequence[Reader]:
+        return [_always(broadcast(*(known_dims(value)[0] for value in node.inputs)))]
+
+
 def fill_value(node: Node) -> np.ndarray:
     """What a ConstantOfShape repeats."""
     value = node.attrs.get("value", np.zeros((), np.float32))
@@ -100,7 +112,11 @@ class Range(Operator):
         (start,), (limit,), (step,) = known_dims(node.inputs[0]), known_dims(node.inputs[1]), known_ints(node.inputs[2])
         if not step or step != int(step):
             raise UnknownError("the step is not a whole number")
-        return [(ceildiv(maximum(limit - start if step > 0 else start - limit, 0), abs(int(step))),)]
+        low, high = (start, limit) if step > 0 else (limit, start)
+        length = maximum(high - low, 0) if fits(high - low, INT64) else maximum(high, low) - low
+        if abs(step) > 1 and not fits(length + abs(step), INT64):
+            raise UnknownError("its length may overflow")
+        return [(ceildiv(length, abs(int(step))),)]
 
     def can_fail(self, node: Node) -> bool:
         return node.inputs[2].ints in (None, [0])

@@ -9,7 +9,6 @@ import numpy as np
 import onnx
 
 from onnxloop.graph.ir import Node, Value
-from onnxloop.graph.loop import Loop
 from onnxloop.graph.scalar import Expr, index
 from onnxloop.graph.symbolic import Dim, Shape, minimum, product
 from onnxloop.ops.terms import Part, Term
@@ -59,8 +58,12 @@ class Operator:
         return [node.inputs[0].dtype] * len(node.outputs)
 
     def can_fail(self, node: Node) -> bool:
-        """Whether some values make it fail. Shapes that do not fit each other are invalid at any trip count."""
+        """Whether it can fail on operands whose shapes fit each other."""
         return True
+
+    def fails_without_rows(self, node: Node, batched: Sequence[bool]) -> bool:
+        """The same of what `batch` builds, where the new leading axis is empty."""
+        return self.can_fail(node)
 
     def mixes(self, node: Node, position: int, axis: int) -> bool:
         """False only if the operator treats the rows along that axis of that input alike and apart."""
@@ -144,14 +147,6 @@ def is_pure(node: Node) -> bool:
     if node.op == "Dropout" and not node.domain:
         return not node.input(2) or node.input(2).item == 0
     return not node.domain and node.op not in RANDOM and (node.op in OPERATORS or onnx.defs.has(node.op))
-
-
-def can_fail(node: Node) -> bool:
-    """Whether running `node` where the original did not could raise, or never end."""
-    if not node.bodies:
-        return operator_of(node).can_fail(node)
-    bounded = node.counted if isinstance(node, Loop) else node.op == "If"
-    return not bounded or any(can_fail(inner) for body in node.bodies for inner in body.live_nodes())
 
 
 def succeeds(rule: Callable[[Node], object], node: Node) -> bool:

@@ -5,12 +5,14 @@ loop(T; carry h; slice x; stack y)   ->   loop(blocks; carry h) { loop(L; carry 
 
 from collections.abc import Container, Mapping
 
+import numpy as np
+
 from onnxloop.graph.clone import clone
 from onnxloop.graph.ir import Graph, Node, Value, constant
 from onnxloop.graph.loop import Carry, Loop, Slice
 from onnxloop.graph.order import sort_nodes
-from onnxloop.graph.scalar import INT64
-from onnxloop.graph.symbolic import Shape, maximum, minimum
+from onnxloop.graph.scalar import INT64, index
+from onnxloop.graph.symbolic import Shape, Symbol, maximum, minimum
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.infer import infer_graph, record
 from onnxloop.ops.layout import permutation
@@ -30,6 +32,8 @@ class BlockBody:
         self.graph = Graph(build.opset, name="block")
         Node("Block", attrs={"body": self.graph}).graph = build.graph  # lets the graph see the values around it
         self._start, self._length = self._input("start", INT64, ()), self._input("length", INT64, ())
+        self._first = Symbol(origin=(self._start, None), limit=loop.trips).dim  # so that no sum with it wraps
+        record(self._start, INT64, (), np.full((), index(self._first), object))
         self.length = self._length.symbol(None)
         self._steps = maximum(self.length.dim, 1)
         self._rows: list[tuple[Value, Value, int, bool]] = []  # the input, its tensor, the axis, whether backwards
@@ -92,7 +96,7 @@ class BlockBody:
         starts = build.op("Range", constant(0), total, length)
 
         inside = Builder(self.graph)
-        first = self._start.symbol(None).dim
+        first = self._first
         for rows, source, axis, backwards in self._rows:
             places = inside.range(*((loop.trips - 1 - first, -1) if backwards else (first, 1)), self._steps)
             rows.replace_with(inside.op("Gather", source, places, axis=axis))

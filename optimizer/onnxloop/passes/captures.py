@@ -3,13 +3,14 @@
 x = f(...);  If(c) { Shape(x) }   ->   x = f(...);  s = Shape(x);  If(c) { s }
 """
 
-from onnxloop.graph.ir import Graph, Node, Value, constant, is_plain
+from onnxloop.graph.ir import Graph, Node
 from onnxloop.graph.loop import Loop
 from onnxloop.memory.liveness import reads_shape_only, users_inside
 from onnxloop.ops.builder import Builder
-from onnxloop.ops.table import can_fail
+from onnxloop.ops.failure import can_fail
 from onnxloop.passes.known_branch import is_if
 from onnxloop.passes.rewriting import Context, size_of
+from onnxloop.passes.zero_steps import copy_if_it_runs, has_stand_ins
 
 _FEWEST_ELEMENTS = 1024
 _LEAST_SAVING = 4  # times
@@ -28,7 +29,7 @@ def release_captures(node: Node, build: Builder, context: Context) -> None:
             continue
         for reader in readers:
             if isinstance(node, Loop) and can_fail(reader):
-                reader.replace_with(_if_it_runs(node, reader, build))
+                reader.replace_with(*copy_if_it_runs(node, reader, build))
             else:
                 build.add(reader)
         context.done(node, "stopped capturing a tensor of which only the shape or a part is read")
@@ -40,12 +41,4 @@ def _can_leave(reader: Node, holder: Node) -> bool:
     scope: Graph = reader.graph
     if scope.parent is not holder or any(map(scope.defines, reader.inputs)) or scope.outer_shape(reader.output) is None:
         return False
-    return not can_fail(reader) or (isinstance(holder, Loop) and is_plain(reader.output.dtype))
-
-
-def _if_it_runs(loop: Loop, reader: Node, build: Builder) -> Value:
-    """The reader may fail, so it must not run where the loop takes no step."""
-    runs, part = build.op("And", loop.condition, build.op("Greater", loop.limit, constant(0))), reader.output
-    return build.choose(
-        runs, lambda inside: inside.like(reader, reader.inputs), lambda inside: [inside.full(part.shape, 0, part.dtype)]
-    )[0]
+    return not can_fail(reader) or (isinstance(holder, Loop) and has_stand_ins(holder, reader))

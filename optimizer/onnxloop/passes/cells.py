@@ -3,13 +3,14 @@
 loop(slice x @ W) { h = Tanh(row + h @ R); stack h }   ->   RNN(x, W, R, h0)
 
 What else the body does stays there and reads the operator's output, so stacked layers leave one after another.
+ONNX Runtime's operators clamp a NaN to a number, so where one could arise, a loop over their weights runs instead.
 """
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from onnxloop.graph.ir import ABSENT, Value, constant
+from onnxloop.graph.ir import ABSENT, Node, Value, constant
 from onnxloop.graph.loop import Carry, Loop
 from onnxloop.graph.scalar import FLOAT32, INT32, INT64
 from onnxloop.graph.symbolic import Shape, at_most, product
@@ -18,14 +19,16 @@ from onnxloop.ops.builder import Branch, Builder
 from onnxloop.ops.layout import can_reshape
 from onnxloop.ops.table import UnknownError, is_pure
 from onnxloop.passes.affine import Operand, is_float, uniform
+from onnxloop.passes.cell_loops import CellLoop
 from onnxloop.passes.cell_matching import Cell, match_cell
 from onnxloop.passes.directions import unflipped
 from onnxloop.passes.known_carries import solve
 from onnxloop.passes.masks import Mask, masked_update, reads_only_under
-from onnxloop.passes.rewriting import Context
+from onnxloop.passes.rewriting import Context, unless
 from onnxloop.provider.table import cudnn_refusal
 
 _TINY = 64  # elements
+_LARGEST_WEIGHT = 1e12  # no sum of products with numbers whose squares are finite overflows
 
 
 def recognize_cells(loop: Loop, build: Builder, context: Context) -> None:
@@ -72,6 +75,9 @@ def _require_operator(loop: Loop, cell: Cell, settings: Settings) -> None:
         raise UnknownError("the loop may stop early or has side effects")
     if state.dtype != FLOAT32:
         raise UnknownError(f"ONNX Runtime has no {cell.op} for {state.dtype}")
+    weights = [*cell.peepholes, *(part for form in cell.gates for part in (form.bias, *form.products.values()))]
+    if not all((np.abs(part) < _LARGEST_WEIGHT).all() for part in weights):
+        raise UnknownError("a weight is huge or not finite")
     if settings.device == "cuda":
         attrs = {"activations": cell.activations, "linear_before_reset": cell.bias_under_reset is not None}
         if refusal := cudnn_refusal(cell.op, attrs, bool(np.any(cell.peepholes))):
@@ -143,25 +149,19 @@ class _Layer:
         if self.mask:
             active = build.reshape(self.mask.flags, (steps, self.batch, 1))
             active = active if self.mask.sense else build.op("Not", active)
-        rows, *memory = self._packed(build, x, starts, active) if active else self._operator(build, x, starts, ABSENT)
-        spoilers = [start for start, c in zip(starts, self.cell.states, strict=True) if uniform(c.initial) != 0]
-        rows, *memory = self._with_nan(build, [x, *spoilers], active, rows, *memory)
+        node, results = self._packed(build, x, starts, active) if active else self._operator(build, x, starts, ABSENT)
+        watched = [x, *(start for start, c in zip(starts, self.cell.states, strict=True) if uniform(c.initial) != 0)]
+        watched += results if "Relu" in self.cell.activations else []  # the others keep a state bounded
+
+        def exactly(inside: Builder) -> list[Value]:
+            by_products = not self.cell.states[0].next.made_by("Where")
+            rows, _, *memory = CellLoop(node, 0, inside).run(x, active, by_products)
+            return [rows, *(inside.unsqueeze(last, [0]) for last in memory)]
+
+        rows, *memory = unless(_any_huge(watched, build), exactly, results, build)
         return [build.reshape(rows, (steps, *self.shape)), *(build.reshape(last, self.shape) for last in memory)]
 
-    def _with_nan(
-        self, build: Builder, given: list[Value], active: Value | None, rows: Value, *memory: Value
-    ) -> list[Value]:
-        """A NaN in the input or the first state spoils all later states, but ONNX Runtime's operators clamp it."""
-        total, *others = (build.reduce("ReduceSum", value, [2], keepdims=1) for value in given)
-        total = build.op("Sum", total, *others) if others else total
-        spoils = build.op("IsNaN", total)
-        if active and self.cell.states[0].next.made_by("Where"):  # a product with 0 does not mask a NaN
-            spoils = build.op("And", spoils, active)
-        marks = build.op("Where", spoils, total, constant(0, FLOAT32))
-        rows = build.op("Add", rows, build.op("CumSum", marks, constant(0), reverse=int(self.reverse)))
-        return [rows, *(build.op("Add", last, build.reduce("ReduceSum", marks, [0], keepdims=1)) for last in memory)]
-
-    def _packed(self, build: Builder, x: Value, starts: list[Value], flags: Value) -> list[Value]:
+    def _packed(self, build: Builder, x: Value, starts: list[Value], flags: Value) -> tuple[Node, list[Value]]:
         """Move each sequence's active steps to its front, which makes any mask trailing padding, and back again."""
         steps, one = self.loop.trips, constant(1)
         taken = build.op("CumSum", build.cast(flags, INT64), constant(0))
@@ -172,11 +172,11 @@ class _Layer:
         idle = build.op("Less", lengths, one)  # the operator would forget such a sequence's initial state
         lengths = build.cast(build.squeeze(build.op("Where", idle, one, lengths), [0, 2]), INT32)
         packed = build.op("ScatterND", x, build.concat([place, entries], 2), x)
-        rows, *memory = self._operator(build, packed, starts, lengths)
+        node, (rows, *memory) = self._operator(build, packed, starts, lengths)
         rows = build.op("GatherND", build.concat([starts[0], rows], 0), build.concat([taken, entries], 2))
-        return [rows, *(build.op("Where", idle, starts[1], last) for last in memory)]
+        return node, [rows, *(build.op("Where", idle, starts[1], last) for last in memory)]
 
-    def _operator(self, build: Builder, x: Value, starts: list[Value], lengths: Value) -> list[Value]:
+    def _operator(self, build: Builder, x: Value, starts: list[Value], lengths: Value) -> tuple[Node, list[Value]]:
         cell, width = self.cell, len(self.cell.gates[0].bias)
 
         def weights(operands: list[Operand]) -> Value:
@@ -194,4 +194,11 @@ class _Layer:
         if np.any(cell.peepholes):
             inputs.append(constant([np.concatenate(cell.peepholes)], FLOAT32))
         rows, _, *memory = build.node(cell.op, inputs, 1 + len(starts), **attrs)
-        return [build.squeeze(rows, [1]), *memory]
+        assert rows.producer
+        return rows.producer, [build.squeeze(rows, [1]), *memory]
+
+
+def _any_huge(values: list[Value], build: Builder) -> Value:
+    """Whether an element is NaN, or so large that a sum of products might be."""
+    squares = [build.reduce("ReduceSumSquare", value, range(value.rank)) for value in values]
+    return build.op("Not", build.op("Less", build.op("Sum", *squares), constant(np.inf, FLOAT32)))

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import onnx
 
-from onnxloop.graph.ir import TENSOR, Node, Value
+from onnxloop.graph.ir import TENSOR, Value
 from onnxloop.graph.loop import UNLIMITED, Loop
 from onnxloop.journal import Settings
-from onnxloop.ops.builder import Builder
-from onnxloop.passes.fold import fold
+from onnxloop.passes.assumptions import by_name
 from onnxloop.passes.prepare import prepare
-from onnxloop.passes.rewriting import Context, sweep
+from onnxloop.passes.rewriting import Context
+from onnxloop.protos import GENERAL
 
 
 @dataclass(frozen=True)
@@ -28,17 +28,12 @@ class LoopFacts:
 
 
 def loops_of(proto: onnx.ModelProto) -> list[LoopFacts]:
-    """Those that ONNX Runtime runs step by step: not the ones inside kernels."""
+    """Those that ONNX Runtime runs step by step: not those in kernels, or kept for unusual inputs."""
     context = Context("loops", Settings())
-    if not (model := prepare(proto, context, open_kernels=False)):
+    if not (model := prepare(proto, context, by_name(proto), open_kernels=False)):
         return []
-    sweep(model.graph, _read_constant, context)
-    return [_facts(node) for node in model.graph.walk() if isinstance(node, Loop)]
-
-
-def _read_constant(node: Node, build: Builder, context: Context) -> None:
-    if node.op == "Constant":
-        fold(node, build, context)
+    loops = [node for node in model.graph.walk() if isinstance(node, Loop)]
+    return [_facts(loop) for loop in loops if all(scope.name != GENERAL for scope in loop.graph.scopes())]
 
 
 def _facts(loop: Loop) -> LoopFacts:

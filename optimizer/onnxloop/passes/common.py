@@ -20,11 +20,11 @@ _COMMUTATIVE = frozenset({"Add", "And", "Equal", "Mul", "Or", "Xor"})
 
 
 def share_common(graph: Graph, context: Context) -> None:
-    _share_constants(graph)
+    share_constants(graph)
     _share_nodes(graph, ChainMap(), context)
 
 
-def _share_constants(graph: Graph) -> None:
+def share_constants(graph: Graph) -> None:
     """Equal constants become one, so that nodes that read them compare equal."""
     graphs = [graph, *(body for node in graph.walk() for body in node.bodies)]
     read = [value for g in graphs for values in (g.outputs, *(n.inputs for n in g.live_nodes())) for value in values]

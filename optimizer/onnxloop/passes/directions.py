@@ -4,13 +4,14 @@ Flip(Flip(x))                              ->   x
 LSTM(x);  LSTM(x, direction reverse)       ->   LSTM(x, direction bidirectional)
 """
 
-from onnxloop.graph.ir import ABSENT, Graph, Node, Value
+from onnxloop.graph.ir import ABSENT, Graph, Node, Value, constant
 from onnxloop.graph.order import ancestors, sort_nodes
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.layout import permutation, windows
 from onnxloop.ops.recurrent import is_cell
 from onnxloop.ops.table import succeeds
 from onnxloop.passes.rewriting import Context, sweep
+from onnxloop.protos import GENERAL
 
 _SHARED = (0, 4)  # the inputs that have no axis for the direction: X and the lengths
 _PLAIN = {"activations", "direction", "hidden_size", "linear_before_reset"}
@@ -68,5 +69,9 @@ def _join(forward: Node, backward: Node) -> None:
     attrs = {"activations": forward.attrs["activations"] * 2} if "activations" in forward.attrs else {}
     both = build.like(forward, inputs, direction="bidirectional", **attrs)
     for side, node in enumerate((forward, backward)):
+        for own, joined in zip(node.inputs, inputs, strict=True):
+            for reader in own.outputs if own is not joined else ():
+                if reader.op == "Gather" and reader.graph.name == GENERAL and build.graph in reader.graph.scopes():
+                    reader.set_inputs([joined, constant(side)])  # so that the weights are stored once
         node.replace_with(*(x and build.slice(x, int(at == 0), side, side + 1) for at, x in enumerate(both)))
     sort_nodes(build.graph)

@@ -7,13 +7,14 @@ loop { Shape(h) }            ->   computed once, from the inputs that h's sizes 
 import numpy as np
 import onnx
 
-from onnxloop.graph.ir import Constant, Node, Stored, Value, is_plain, weight_of
+from onnxloop.graph.ir import Constant, Node, Stored, Value, is_plain
 from onnxloop.graph.loop import Loop, enclosing_loop
 from onnxloop.graph.save import make_attribute
 from onnxloop.graph.symbolic import Symbol, as_atom, product
 from onnxloop.ops.builder import Builder
+from onnxloop.ops.failure import can_fail
 from onnxloop.ops.layout import can_reshape, permutation
-from onnxloop.ops.table import can_fail, is_pure
+from onnxloop.ops.table import is_pure
 from onnxloop.passes.rewriting import Context
 
 GROWTH_LIMIT = 16384  # elements: a result larger than this and than its inputs stays a computation
@@ -22,11 +23,6 @@ _QUANTIZED = ("DequantizeLinear", "QuantizeLinear")  # runtimes look for these t
 
 
 def fold(node: Node, build: Builder, context: Context) -> None:
-    if node.op == "Constant" and not node.domain:
-        if (literal := _literal(node)) is not None:
-            node.replace_with(literal)
-            context.done(node, "folded constants")
-        return
     if not node.bodies and is_pure(node) and (values := _evaluate(node)):
         node.replace_with(*values)
         context.done(node, "folded constants")
@@ -44,17 +40,6 @@ def fold(node: Node, build: Builder, context: Context) -> None:
         ):
             value.replace_with(known)
             context.done(node, "folded shape arithmetic")
-
-
-def _literal(node: Node) -> Value | None:
-    ((kind, value),) = node.attrs.items()
-    if kind == "value":
-        return weight_of(value.t, node.output.name)
-    if kind in ("value_int", "value_ints", "value_float", "value_floats") and not isinstance(
-        value, onnx.AttributeProto
-    ):
-        return Constant(np.array(value, np.int64 if "int" in kind else np.float32), node.output.name)
-    return None
 
 
 def _with_transposition(node: Node, build: Builder) -> Value | None:
@@ -108,6 +93,8 @@ def _evaluate(node: Node) -> list[Value] | None:
     size = sum(product(value.shape) for value in outputs)
     if not isinstance(size, int) or size > max(GROWTH_LIMIT, sum(value.size for value in constants)):
         return None
+    if node.op == "Cast" and size > GROWTH_LIMIT and outputs[0].dtype.itemsize > inputs[0].dtype.itemsize:
+        return None  # the file would grow
     if all(value.ints is not None and value.dtype.kind != "f" for value in outputs):
         return None  # inference has the answer already
     if node.op in ("Div", "Mod") and can_fail(node):

@@ -8,6 +8,7 @@ import onnx
 
 from onnxloop.graph.ir import Constant, Graph, Node
 from onnxloop.graph.loop import Loop, enclosing_loop
+from onnxloop.graph.scalar import ignoring_overflow
 from onnxloop.graph.symbolic import TYPICAL_SIZE, Dim
 from onnxloop.journal import Journal, Settings
 from onnxloop.memory.liveness import loop_liveness
@@ -16,6 +17,7 @@ from onnxloop.memory.simulation import WRITTEN_CARRIES, Simulation
 from onnxloop.memory.sizes import Sizes
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.infer import infer_graph, record
+from onnxloop.passes.assumptions import by_name
 from onnxloop.passes.fold import fold
 from onnxloop.passes.pipeline import all_passes, run_passes
 from onnxloop.passes.prepare import KERNEL_DOMAIN, prepare
@@ -67,9 +69,10 @@ class Footprint:
     unknown: list[str]  # what else has a guessed size; the peak is no bound unless this is empty
 
 
+@ignoring_overflow()
 def footprint(proto: onnx.ModelProto, shapes: Mapping[str, Sequence[int]] | None = None) -> Footprint:
     """`shapes` are those of some inputs. A compiled model is taken to run with its library, on one thread."""
-    model = prepare(_with_kernels_marked(proto), Context("loops", Settings()))
+    model = prepare(_with_kernels_marked(proto), Context("loops", Settings()), by_name(proto))
     if model is None:
         return Footprint(0, 0, None, [], [], [], {}, [], ["the model's opset is too old"])
     graph = model.graph

@@ -11,7 +11,8 @@ from onnxloop.graph.ir import Node, Value
 from onnxloop.graph.loop import Loop
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.elementwise import is_elementwise
-from onnxloop.ops.table import axis_of, can_fail
+from onnxloop.ops.failure import can_fail
+from onnxloop.ops.table import axis_of
 from onnxloop.passes.affine import piece
 from onnxloop.passes.common import signature
 from onnxloop.passes.rewriting import Context

@@ -9,8 +9,11 @@ from onnxloop.graph.ir import Node, Value
 from onnxloop.graph.loop import Loop
 from onnxloop.graph.symbolic import maximum
 from onnxloop.ops.builder import Builder
-from onnxloop.ops.table import can_fail, is_pure
+from onnxloop.ops.failure import can_fail
+from onnxloop.ops.table import is_pure
 from onnxloop.passes.known_branch import branches_of, inline, is_if
+
+NO_STEPS = "onnxloop.no_steps"  # the name of the other branch
 
 
 def drop_guard(node: Node, build: Builder) -> None:
@@ -42,4 +45,7 @@ def _after_no_steps(loop: Loop, result: Value, other: Value) -> bool:
     if initial := next((_source(carry.initial) for carry in loop.carries if carry.final is result), None):
         constants = initial.array is not None and other.array is not None
         return initial is other or (constants and np.array_equal(initial.array, other.array))  # type: ignore[arg-type]
-    return any(stack.stacked is result for stack in loop.stacks) and other.shape == (0, *result.shape[1:])
+    if not any(stack.stacked is result for stack in loop.stacks):
+        return False
+    # Inference cannot follow all the sizes in the empty rows that `lower_loops` writes.
+    return other.shape == (0, *result.shape[1:]) or (other.graph is not None and other.graph.name == NO_STEPS)

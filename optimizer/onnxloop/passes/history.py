@@ -102,7 +102,7 @@ def _picture(loop: Loop) -> Picture:
         results.append(("go on?", loop.proceed))
     needed, nodes = {value for _, value in results}, []
     for node in reversed(loop.body.live_nodes()):
-        if not needed.isdisjoint(node.outputs) and node.op != "Constant":
+        if not needed.isdisjoint(node.outputs):
             nodes.append(node)
             needed.update(node.reads())
     picture: Picture = []

@@ -5,8 +5,10 @@ loop { h = h + Exp(w) }   ->   e = Exp(w);  loop { h = h + e }
 
 from onnxloop.graph.loop import Loop
 from onnxloop.ops.builder import Builder
-from onnxloop.ops.table import can_fail, is_pure
+from onnxloop.ops.failure import can_fail
+from onnxloop.ops.table import is_pure, operator_of
 from onnxloop.passes.rewriting import Context
+from onnxloop.passes.zero_steps import copy_if_it_runs, has_stand_ins
 
 
 def hoist_invariants(loop: Loop, build: Builder, context: Context) -> None:
@@ -15,8 +17,11 @@ def hoist_invariants(loop: Loop, build: Builder, context: Context) -> None:
             continue
         if not is_pure(node):
             context.declined(node, "it is random, or unknown and may have side effects")
-        elif can_fail(node) and not loop.always_runs:
-            context.declined(node, "it can fail, and the loop may run zero times")
-        else:
+        elif loop.always_runs or not can_fail(node):
             build.add(node)
+            context.done(loop, "moved invariant work before the loop")
+        elif node.bodies or operator_of(node).can_fail(node) or not has_stand_ins(loop, node):
+            context.declined(node, "it can fail, and the loop may run zero times")
+        else:  # only its shapes are in doubt
+            node.replace_with(*copy_if_it_runs(loop, node, build))
             context.done(loop, "moved invariant work before the loop")

@@ -3,8 +3,8 @@
 loop(slice x) { s = s + row }              ->   CumSum(Concat(s0, x))[1:]
 loop(slice a, slice b) { h = a * h + b }   ->   all blocks of 16 steps at once from 0, then one step per block
 
-Nothing divides by a product of decays. Such a product can still overflow, or be 0 where the state is infinite; then
-the result is not finite, and the plain loop runs instead. It also runs where it is faster: for few or wide steps.
+Nothing divides by a product of decays. The plain loop runs instead where a factor exceeds 1 in size, since it would
+magnify the blocks' rounding; where the result is not finite; and where it is faster: for few or wide steps.
 """
 
 import math
@@ -134,6 +134,12 @@ class _Recurrence:
         return _scan(build, self.loop.trips, [self.carry.initial], list(sliced.values()), step)
 
     def _checked(self, build: Builder) -> list[Value]:
+        decays = self._at_all_steps(self.decay) or self.decay
+        largest = build.reduce("ReduceMax", build.op("Abs", decays), range(decays.rank)) if decays.rank else None
+        grows = build.op("Greater", largest or build.op("Abs", decays), constant(1, FLOAT32))
+        return build.choose(grows, self._plain, self._if_finite)
+
+    def _if_finite(self, build: Builder) -> list[Value]:
         rows = self._blocked(build)
         total = build.reduce("ReduceSum", rows, range(rows.rank))
         finite = build.op("Less", build.op("Abs", total), constant(float("inf"), FLOAT32))

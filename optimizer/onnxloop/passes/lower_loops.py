@@ -10,6 +10,8 @@ from onnxloop.graph.order import sort_nodes
 from onnxloop.graph.scalar import BOOL, FLOAT32, INT64
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.infer import infer_graph, record
+from onnxloop.ops.sources import BROADCAST_SIZE
+from onnxloop.passes.guards import NO_STEPS
 from onnxloop.passes.near_weights import bring_weights_near
 from onnxloop.passes.pitfalls import avoid_pitfalls
 from onnxloop.passes.rewriting import settle
@@ -33,8 +35,19 @@ def lower_loops(graph: Graph, device: str = "cpu") -> None:
             _count_on_device(loop)
         (_as_scan if loop.slices else _as_loop)(loop, build)
         loop.graph.nodes += later
+    _spell_broadcast_sizes(graph)
     avoid_pitfalls(graph)
     bring_weights_near(graph)
+
+
+def _spell_broadcast_sizes(graph: Graph) -> None:
+    nodes = [node for node in graph.walk() if node.op == BROADCAST_SIZE and not node.domain]
+    for node in nodes:
+        first, second = node.inputs
+        node.op = "Where"
+        node.set_inputs([Builder(node.graph).op("Equal", first, constant(1)), second, first])
+    for scope in dict.fromkeys(node.graph for node in nodes):
+        sort_nodes(scope)
 
 
 def _fits_scan(loop: Loop) -> bool:
@@ -106,7 +119,7 @@ def _as_scan(loop: Loop, build: Builder) -> None:
     if always_runs:
         build.graph.append(scan)
     else:
-        some, none = Graph(build.opset, name="some_steps"), Graph(build.opset, name="no_steps")
+        some, none = Graph(build.opset, name="some_steps"), Graph(build.opset, name=NO_STEPS)
         some.set_outputs(some.append(scan).outputs)
         runs = build.op("Greater", loop.limit, constant(0))
         build.graph.append(Node("If", [runs], results, {"then_branch": some, "else_branch": none}))

@@ -8,7 +8,8 @@ The two agree in every row that counts. Only the state is then needed at each st
 from onnxloop.graph.ir import Node, Value
 from onnxloop.graph.loop import Loop
 from onnxloop.ops.builder import Builder
-from onnxloop.ops.table import can_fail, is_pure, operator_of
+from onnxloop.ops.failure import can_fail
+from onnxloop.ops.table import is_pure, operator_of
 from onnxloop.passes.rewriting import Context
 
 # How outputs and later layers read a state. An LSTM's output gate, which reads the cell state, must stay as it is.

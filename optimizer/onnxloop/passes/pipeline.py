@@ -12,6 +12,7 @@ from onnxloop.graph.ir import Graph
 from onnxloop.graph.load import Model, standard_opset
 from onnxloop.journal import Entry, Journal, Settings
 from onnxloop.passes.accumulators import stack_accumulators
+from onnxloop.passes.assumptions import Assumptions
 from onnxloop.passes.batch_inputs import batch_inputs
 from onnxloop.passes.batch_outputs import batch_outputs
 from onnxloop.passes.block_body import OVER_BLOCKS
@@ -28,6 +29,7 @@ from onnxloop.passes.cuda_cells import expand_cell
 from onnxloop.passes.cuda_operators import replace_missing_operator
 from onnxloop.passes.dead_code import remove_dead
 from onnxloop.passes.directions import join_directions
+from onnxloop.passes.float16 import widen_float16
 from onnxloop.passes.fold import fold
 from onnxloop.passes.gates import merge_gates
 from onnxloop.passes.hoist import hoist_invariants
@@ -36,11 +38,13 @@ from onnxloop.passes.known_carries import slice_known_carries
 from onnxloop.passes.last_values import finish_last_values
 from onnxloop.passes.linear_scans import scan_linear
 from onnxloop.passes.log_sums import expand_log_sums
+from onnxloop.passes.lower_loops import lower_loops
 from onnxloop.passes.masked_reads import read_masked_states
 from onnxloop.passes.merge_loops import merge_loops
+from onnxloop.passes.multiversion import Multiversioned, multiversion
 from onnxloop.passes.nests import flatten_nest
 from onnxloop.passes.order import order_nodes
-from onnxloop.passes.prepare import OLDEST_OPSET, finish, prepare
+from onnxloop.passes.prepare import OLDEST_OPSET, prepare
 from onnxloop.passes.reroll import reroll
 from onnxloop.passes.reshapes import cancel_reshapes
 from onnxloop.passes.rewriting import Context, GraphPass, each_loop, each_node
@@ -93,6 +97,7 @@ PASSES = (
     Pass("common", Stage.CLEAN, share_common, "Share common subexpressions and equal constants."),
     Pass("carries", Stage.CLEAN, each_loop(simplify_carries), "Remove constant and duplicate carries."),
     Pass("dead-code", Stage.CLEAN, remove_dead, "Remove nodes, carries and outputs that nothing reads."),
+    Pass("float16", Stage.STRUCTURE, widen_float16, "Keep float16 work in float32 as it moves.", once=True),
     Pass("cuda-cells", Stage.STRUCTURE, each_node(expand_cell), "Make loops of cells that cuDNN lacks (CUDA only)."),
     Pass("reroll", Stage.STRUCTURE, reroll, "Turn unrolled steps into a loop."),
     Pass("rows", Stage.STRUCTURE, each_node(join_rows), "Take adjacent rows of a tensor at once."),
@@ -184,17 +189,19 @@ def _run_pass(entry: Pass, graph: Graph, context: Context, journal: Journal) -> 
         journal.watch(entry.name, graph)
 
 
-def rewritten(proto: onnx.ModelProto, settings: Settings, journal: Journal) -> Model | None:
+def rewritten(proto: onnx.ModelProto, settings: Settings, journal: Journal) -> Multiversioned | None:
     """The model after all passes, with its loops still in the loop view."""
-    context = Context("loops", settings)
-    model = prepare(proto, context)
-    for line in context.entries:
-        journal.add(line)
-    if model is None:
+
+    def prepared(assumed: Assumptions, journal: Journal) -> Model | None:
+        model = prepare(proto, context := Context("loops", settings), assumed)
+        for line in context.entries:
+            journal.add(line)
+        return model
+
+    result = multiversion(proto, prepared, lambda graph, log: run_passes(graph, settings, log), settings, journal)
+    if result is None:
         journal.add(Entry("loops", False, "", "", f"ONNX cannot convert the model to opset {OLDEST_OPSET}"))
-    else:
-        run_passes(model.graph, settings, journal)
-    return model
+    return result
 
 
 def worth_writing(original: onnx.ModelProto, journal: Journal) -> bool:
@@ -204,5 +211,9 @@ def worth_writing(original: onnx.ModelProto, journal: Journal) -> bool:
 
 
 def optimize_model(proto: onnx.ModelProto, settings: Settings, journal: Journal) -> onnx.ModelProto:
-    model = rewritten(proto, settings, journal)
-    return finish(model, settings.device) if model and worth_writing(proto, journal) else proto
+    result = rewritten(proto, settings, journal)
+    if result is None or not worth_writing(proto, journal):
+        return proto
+    for version in result.versions:
+        lower_loops(version.graph, settings.device)
+    return result.written()

@@ -1,11 +1,14 @@
 """From a ModelProto to a graph that passes can work on, and back."""
 
+import numpy as np
 import onnx
 import onnx.inliner
 
+from onnxloop.graph.ir import Constant, Graph, Node, Value, weight_of
 from onnxloop.graph.load import Model, load, standard_opset
 from onnxloop.graph.save import save
 from onnxloop.ops.infer import declare_inputs
+from onnxloop.passes.assumptions import Assumptions, merged, promised
 from onnxloop.passes.lower_loops import lower_loops
 from onnxloop.passes.raise_loops import name_loops, raise_loops
 from onnxloop.passes.rewriting import Context
@@ -13,16 +16,20 @@ from onnxloop.protos import nested_nodes
 
 KERNEL_DOMAIN = "onnxloop"
 OLDEST_OPSET = 11  # the first with Range, sequences and negative axes, which the rewrites need
+_NOTHING = Assumptions()
 
 
-def prepare(proto: onnx.ModelProto, context: Context, open_kernels: bool = True) -> Model | None:
+def prepare(
+    proto: onnx.ModelProto, context: Context, assumed: Assumptions = _NOTHING, open_kernels: bool = True
+) -> Model | None:
     """None if the model's opset is too old and cannot be raised."""
     inlined = _inline_loop_functions(proto, open_kernels)
     recent = inlined if standard_opset(inlined) >= OLDEST_OPSET else raise_opset(inlined)
     if recent is None:
         return None
     model = load(recent)
-    declare_inputs(model.graph)
+    declare_inputs(model.graph, merged([*promised(proto), *assumed.equal]), assumed.small)
+    _read_literals(model.graph)
     name_loops(model.graph)
     raise_loops(model.graph, context)
     return model
@@ -31,6 +38,24 @@ def prepare(proto: onnx.ModelProto, context: Context, open_kernels: bool = True)
 def finish(model: Model, device: str = "cpu") -> onnx.ModelProto:
     lower_loops(model.graph, device)
     return save(model)
+
+
+def _read_literals(graph: Graph) -> None:
+    """Constant nodes become what initializers are, so that inference sees through them."""
+    for node in [node for node in graph.walk() if node.op == "Constant" and not node.domain]:
+        if (literal := _literal(node)) is not None:
+            node.replace_with(literal)
+
+
+def _literal(node: Node) -> Value | None:
+    ((kind, value),) = node.attrs.items()
+    if kind == "value":
+        return weight_of(value.t, node.output.name)
+    if kind in ("value_int", "value_ints", "value_float", "value_floats") and not isinstance(
+        value, onnx.AttributeProto
+    ):
+        return Constant(np.array(value, np.int64 if "int" in kind else np.float32), node.output.name)
+    return None
 
 
 def _inline_loop_functions(proto: onnx.ModelProto, open_kernels: bool) -> onnx.ModelProto:

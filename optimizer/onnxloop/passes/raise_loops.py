@@ -24,7 +24,7 @@ def name_loops(graph: Graph) -> None:
 
 def raise_loops(graph: Graph, context: Context) -> None:
     """Outermost first, since a body's shapes are only inferred once its loop is raised."""
-    pending, graph.nodes = graph.nodes, []
+    pending, graph.nodes = graph.live_nodes(), []
     build = Builder(graph)
     for node in pending:
         holder = node

@@ -11,12 +11,13 @@ import numpy as np
 
 from onnxloop.graph.ir import Node, Value, constant
 from onnxloop.graph.loop import Carry, Loop
-from onnxloop.graph.scalar import INT32, INT64
+from onnxloop.graph.scalar import BOOL, FLOAT64, INT32, INT64
 from onnxloop.graph.symbolic import Dim, at_most, within
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.elementwise import is_elementwise
+from onnxloop.ops.failure import can_fail
 from onnxloop.ops.infer import record
-from onnxloop.ops.table import can_fail, operator_of, replaced
+from onnxloop.ops.table import operator_of, replaced
 from onnxloop.passes.slices import one_row
 
 _COMBINE = {"ReduceMax": "Max", "ReduceMin": "Min", "ReduceSum": "Add"}
@@ -147,23 +148,35 @@ def _keep_running(loop: Loop, carry: Carry, axis: int, row: Value, chain: list[N
     inside, result, combine = Builder(loop.body), chain[-1].output, _COMBINE[chain[-1].op]
     fresh = carry.next in chain[0].inputs
 
+    # ONNX Runtime sums integers in float64 and saturates, which a count of flags cannot tell from Add.
+    counts = (cast := chain[-1].inputs[0].made_by("Cast")) is not None and cast.inputs[0].dtype == BOOL
+    dtype = FLOAT64 if combine == "Add" and not counts else result.dtype
+
     def reduced(value: Value, builder: Builder) -> Value:
         old = carry.next if fresh else carry.current
         for node in chain:
+            value = builder.cast(value, dtype) if node is chain[-1] else value
             value, old = builder.like(node, [value if x is old else x for x in node.inputs])[0], node.output
         return value
 
     limits = np.iinfo(result.dtype)
-    neutral = constant({"Max": limits.min, "Min": limits.max, "Add": 0}[combine], result.dtype)
+    neutral = constant({"Max": limits.min, "Min": limits.max, "Add": 0}[combine], dtype)
     running = _new_state(loop, build.expand(neutral, result.shape), "running")
     updated = inside.op(combine, running, reduced(row, inside))
     loop.set_next(running, updated)
     blank = reduced(build.slice(carry.initial, axis, 0, 1), build)
     unwritten = inside.op("Sub", build.size(carry.current.shape[axis] - fresh), loop.index)
     if combine == "Add":
-        rest = inside.op("Mul", blank, inside.cast(unwritten, result.dtype))
+        rest = inside.op("Mul", blank, inside.cast(unwritten, dtype))
     else:
         rest = inside.op("Where", inside.op("Greater", unwritten, constant(0)), blank, neutral)
-    result.replace_with(inside.op(combine, updated if fresh else running, rest))
+    total = inside.op(combine, updated if fresh else running, rest)
+    result.replace_with(_saturated(total, result.dtype, inside) if dtype == FLOAT64 else total)
     for node in chain:
         node.remove()
+
+
+def _saturated(x: Value, dtype: np.dtype, build: Builder) -> Value:
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    below = build.cast(build.op("Max", x, constant(low, FLOAT64)), dtype)
+    return build.op("Where", build.op("Less", x, constant(high, FLOAT64)), below, constant(high, dtype))

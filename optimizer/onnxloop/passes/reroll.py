@@ -16,6 +16,7 @@ from onnxloop.ops.builder import Builder
 from onnxloop.ops.infer import infer, infer_graph
 from onnxloop.ops.table import UnknownError, operator_of
 from onnxloop.passes.affine import piece
+from onnxloop.passes.float16 import widen
 from onnxloop.passes.periods import Periods, Run, demand_order
 from onnxloop.passes.rewriting import Context, after, size_of
 from onnxloop.passes.rows import stacked
@@ -41,7 +42,7 @@ def reroll(graph: Graph, context: Context) -> None:
         other = demand_order(graph)
         if _covered(more := _runs(other, in_loop)) > _covered(runs):
             nodes, runs = other, more
-    if not runs:
+    if not runs or (graph.parent is None and widen(graph, context)):  # a carry would round what is float16
         return
     graph.nodes, done = [], 0
     build = Builder(graph)

@@ -1,6 +1,6 @@
 """What every pass is built from: the sweep over a graph, and the record of what was done and declined."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import wraps
 
@@ -9,8 +9,9 @@ from onnxloop.graph.loop import Loop, enclosing_loop
 from onnxloop.graph.order import sort_nodes
 from onnxloop.graph.symbolic import estimate, product
 from onnxloop.journal import Entry, Settings
-from onnxloop.ops.builder import Builder
+from onnxloop.ops.builder import Branch, Builder
 from onnxloop.ops.infer import infer
+from onnxloop.protos import GENERAL
 
 
 @dataclass
@@ -40,6 +41,16 @@ def _loop_name(node: Node) -> str:
 
 class Versions(Node):
     """An If between two forms of one computation. The first is finished, and what they share stays inside."""
+
+
+def unless(rare: Value, general: Branch, usual: Sequence[Value], build: Builder) -> list[Value]:
+    """The `usual` results, except where `rare` holds. No pass touches what `general` builds for that case."""
+    first, second = Graph(build.opset, name=GENERAL), Graph(build.opset, name="usual")
+    node = Versions("If", [rare], [Value("chosen") for _ in usual], {"then_branch": first, "else_branch": second})
+    node.graph = build.graph
+    first.set_outputs(general(Builder(first)))
+    second.set_outputs(usual)
+    return build.add(node).outputs
 
 
 def open_bodies(node: Node) -> list[Graph]:

@@ -6,8 +6,9 @@ If(c) { a + 1 } else { b }   ->   Where(c, a + 1, b)
 from onnxloop.graph.ir import Node, Value
 from onnxloop.graph.scalar import BOOL, FLOAT32, FLOAT64, INT32, INT64
 from onnxloop.ops.builder import Builder
-from onnxloop.ops.elements import shapes_are_proven
-from onnxloop.ops.table import can_fail, is_pure
+from onnxloop.ops.elements import rehearse
+from onnxloop.ops.failure import can_fail
+from onnxloop.ops.table import is_pure, succeeds
 from onnxloop.passes.known_branch import branches_of, inline, is_if
 from onnxloop.passes.rewriting import Context, size_of
 from onnxloop.passes.simplify import sign_of_zero_matters
@@ -42,7 +43,7 @@ def _large(value: Value) -> bool:
 def _cheap(node: Node) -> bool:
     if node.bodies or any(map(_large, filter(None, node.inputs + node.outputs))):
         return False
-    return is_pure(node) and not can_fail(node) and shapes_are_proven(node)
+    return is_pure(node) and not can_fail(node) and succeeds(rehearse, node) and not rehearse(node)
 
 
 def _select(build: Builder, condition: Value, a: Value, b: Value, result: Value) -> Value:

@@ -3,18 +3,23 @@
 h = h0[1,H];  loop { h = f(h + x[B,H]) }   ->   h = Expand(h0, [B,H]);  loop { ... }
 """
 
-from onnxloop.graph.ir import TENSOR, Node, Value
+from onnxloop.graph.ir import TENSOR, Graph, Node, Value, is_plain
 from onnxloop.graph.loop import Carry, Loop
-from onnxloop.graph.symbolic import Dim, Shape, minimum
+from onnxloop.graph.symbolic import Shape, minimum
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.elementwise import broadcast_shapes
 from onnxloop.ops.infer import infer, infer_graph, record
 from onnxloop.ops.table import operator_of, replaced
 from onnxloop.passes.rewriting import Context, after
+from onnxloop.passes.zero_steps import takes_a_step
 
 
 def widen_carries(loop: Loop, build: Builder, context: Context) -> None:
-    carries = [c for c in loop.carries if c.current.type == TENSOR and c.initial.shape is not None]
+    carries = [
+        c
+        for c in loop.carries
+        if c.current.type == TENSOR and is_plain(c.current.dtype) and c.initial.shape is not None
+    ]
     if all(map(loop.keeps_shape, carries)):
         return
     first = _shapes_given(loop, {carry.current: carry.initial.shape for carry in carries})
@@ -38,22 +43,39 @@ def widen_carries(loop: Loop, build: Builder, context: Context) -> None:
             ):
                 context.declined(node, "it would notice if a state were broadcast before the first step")
                 return
-    loop.update(
-        carries=[
-            c._replace(initial=build.expand(c.initial, wide[c.current])) if c in changing else c for c in loop.carries
-        ]
-    )
+    loop.update(carries=[_widened(loop, c, wide[c.current], build) if c in changing else c for c in loop.carries])
     context.done(loop, "broadcast states before the first step")
     after(loop, build)
     for carry in changing if not loop.always_runs else ():
         start = len(build.graph.nodes)
-        result = _narrowed(carry, wide[carry.current], minimum(loop.trips, 1), build)
-        carry.final.replace_with(result, keep=build.graph.nodes[start:])
+        result = _narrowed(loop, carry, wide[carry.current], build)
+        carry.final.replace_with(result, keep=[part for node in build.graph.nodes[start:] for part in _readers(node)])
 
 
-def _narrowed(carry: Carry, wide: Shape, ran: Dim, build: Builder) -> Value:
-    """The final state if `ran` is 1, else the narrow initial one, of which an empty wide one keeps nothing."""
-    result = carry.final
+def _readers(node: Node) -> list[Node | Graph]:
+    return [node, *node.bodies]
+
+
+def _can_clash(narrow: Shape, wide: Shape) -> bool:
+    return any(small not in (1, large) for small, large in zip(narrow, wide, strict=True))
+
+
+def _widened(loop: Loop, carry: Carry, wide: Shape, build: Builder) -> Carry:
+    if loop.always_runs or not _can_clash(carry.initial.shape, wide):
+        return carry._replace(initial=build.expand(carry.initial, wide))
+    (initial,) = build.choose(
+        takes_a_step(loop, build),
+        lambda inside: [inside.expand(carry.initial, wide)],
+        lambda inside: [inside.full(wide, 0, carry.initial.dtype)],
+    )
+    return carry._replace(initial=initial)
+
+
+def _narrowed(loop: Loop, carry: Carry, wide: Shape, build: Builder) -> Value:
+    """The final state after any step, else the narrow initial one, of which an empty wide one keeps nothing."""
+    if _can_clash(carry.initial.shape, wide):
+        return build.choose(takes_a_step(loop, build), lambda _: [carry.final], lambda _: [carry.initial])[0]
+    result, ran = carry.final, minimum(loop.trips, 1)
     for axis, (small, large) in enumerate(zip(carry.initial.shape, wide, strict=True)):
         if small != large:
             initial = build.expand(carry.initial, replaced(result.shape, axis, small))
