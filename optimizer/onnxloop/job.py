@@ -26,7 +26,7 @@ from onnxloop.files import (
     write_texts,
 )
 from onnxloop.gates import Limits, failure_of
-from onnxloop.journal import DEVICES, MEMORY_BUDGET, Journal, Settings
+from onnxloop.journal import DEVICES, MEMORY_BUDGET, ONE_KERNEL, Journal, Settings
 from onnxloop.options import bytes_of, require_keywords, require_known, split_names
 from onnxloop.passes import pipeline
 from onnxloop.passes.history import Historian
@@ -221,7 +221,9 @@ def _compiled(model: ModelProto, settings: Settings, journal: Journal, target: s
 def _settings(options: Mapping[str, Any]) -> Settings:
     device, skip = options.get("device", "cpu"), split_names(options.get("skip", ()))
     require_known("--device", [device], DEVICES)
-    if others := [name for name in skip if name not in pass_summaries(portable=True)]:
+    if others := [
+        name for name in skip if name not in pass_summaries(portable=True) and not ONE_KERNEL.fullmatch(name)
+    ]:
         require_known("--skip", others, pass_summaries(portable=False))
     if "target" in options:
         from onnxloop.kernels.targets import TARGETS

@@ -1,11 +1,13 @@
 """What the user asked of the rewrites, and the record of what they did and declined."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 DEVICES = ("cpu", "cuda")
 MEMORY_BUDGET = 64 * 2**20
+ONE_KERNEL = re.compile(r"kernels:[1-9][0-9]*")  # the name under which `Settings.skip` leaves out a single kernel
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Entry:
 @dataclass
 class Journal:
     entries: dict[Entry, None] = field(default_factory=dict)  # an ordered set: passes run in rounds
+    kernels: list[str] = field(default_factory=list)  # those that were made, as `Settings.skip` names them
     # Sees the graph before the first pass, with an empty name, and after each pass that changed it.
     watch: Callable[[str, Any], None] = lambda rewrite, graph: None
     watch_kernel: Callable[[Any], None] = lambda nodes: None  # sees the nodes of each kernel

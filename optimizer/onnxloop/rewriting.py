@@ -8,7 +8,7 @@ import onnx
 from onnx import ModelProto
 
 from onnxloop.errors import OnnxloopError, one_line
-from onnxloop.journal import Journal, Settings
+from onnxloop.journal import ONE_KERNEL, Journal, Settings
 from onnxloop.kernels.targets import host_target
 from onnxloop.limits import require_readable
 from onnxloop.passes.blocks import BLOCKS
@@ -21,6 +21,7 @@ from onnxloop.runtime.worker import InVariant
 Progress = Callable[[str], None]
 
 EVERY_REWRITE = "all"
+MOST_SINGLE_KERNELS = 3  # each costs a search; after that many, all kernels are left out
 
 
 @dataclass(frozen=True)
@@ -104,11 +105,20 @@ class Rewriter:
         return Attempt(build, Journal(), replace(check, notes=[*check.notes, note]), checker.deployed), []
 
     def _find_fault(self, failure: Attempt, settings: Settings, checker: Checker) -> LeftOut | None:
-        """Bisect for the first rewrite whose addition spoils the result; None if it is spoilt without any."""
+        """The rewrite at fault, or the one kernel that is slow; None if the result is spoilt without any."""
         # In the order in which they fired, a rewrite comes after those that only prepared the ground for it.
         # One that raised may have recorded nothing, so the others follow.
         names = dict.fromkeys([*failure.journal.rewrites_done(), *self._names])
         suspects = [name for name in names if name in self._names and name not in settings.skip]
+        fault, kernels = self._bisect(suspects, failure, settings, checker), failure.journal.kernels
+        # A wrong kernel casts doubt on the others; a slow one does not.
+        if fault and not failure.differs and len(kernels) > 1 and kernels[0].startswith(f"{fault.rewrite}:"):
+            singles = sum(bool(ONE_KERNEL.fullmatch(name)) for name in settings.skip)
+            return (singles < MOST_SINGLE_KERNELS and self._bisect(kernels, failure, settings, checker)) or fault
+        return fault
+
+    def _bisect(self, suspects: list[str], failure: Attempt, settings: Settings, checker: Checker) -> LeftOut | None:
+        """The first suspect whose addition spoils the result."""
         judge = self._attempt if failure.differs else self._timed
         good, bad = -1, len(suspects)  # how many suspects may run
         while bad - good > 1:

@@ -4,9 +4,10 @@ import itertools
 
 import onnx
 import pytest
-from outer_support import install_passes, running_sum
+from outer_support import install_passes, parse, running_sum
 
 import onnxloop
+from onnxloop.protos import nested_nodes
 from onnxloop.runtime.runner import Runner
 
 
@@ -70,6 +71,27 @@ def test_slow_kernels_are_left_out(monkeypatch):
     result = onnxloop.compile(running_sum())
     assert (left_out(result), result.library) == (["kernels"], None)
     assert result.model == onnxloop.compile(running_sum(), skip=["kernels"], check=False).model
+
+
+def test_one_slow_kernel_does_not_cost_the_others(monkeypatch):
+    def loop(name, operator):
+        return f"""{name} = Loop(n, yes, x) <body = b (int64 i, bool c, float[4] s) => (bool co, float[4] so) {{
+            co = Identity(c) so = {operator}(s) }}>"""
+
+    def in_kernels(model):
+        return {node.op_type for function in model.functions for node in nested_nodes(function.node)}
+
+    def race(runner, programs, *_):
+        return [9 if "Sin" in in_kernels(onnx.load(program.path)) else 1 for program in programs]
+
+    first, second = loop("y", "Tanh"), loop("z", "Sin").replace("(n, yes, x)", "(m, yes, w)")
+    model = parse(f"""g (int64 n, int64 m, float[4] x) => (float[4] z) <bool yes = {{1}}> {{
+        {first} w = Hardmax(y) {second} }}""")
+    monkeypatch.setattr(Runner, "race", race)
+    result = onnxloop.compile(model)
+    assert left_out(result) == ["kernels:2"] and in_kernels(result.model) & {"Sin", "Tanh"} == {"Tanh"}
+    again = onnxloop.compile(model, skip=left_out(result), check=False)
+    assert (again.model, again.library) == (result.model, result.library)
 
 
 def test_a_result_that_is_slower_without_any_rewrite_is_the_original(monkeypatch):

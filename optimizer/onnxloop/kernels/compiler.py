@@ -111,7 +111,11 @@ def _regions(model: Model, settings: Settings, journal: Journal) -> list[Region]
     context, regions = Context(REWRITE, settings), []
     journal.add(failure := Entry(REWRITE, True, "", "", "failed"))  # stays if this raises, for the check to find
     infer_graph(model.graph)
-    for group in reversed(find_groups(model.graph, context)):  # later groups may ask earlier ones for sizes
+    groups = {f"{REWRITE}:{number}": group for number, group in enumerate(find_groups(model.graph, context), 1)}
+    for name, group in reversed(groups.items()):  # later groups may ask earlier ones for sizes
+        if name in settings.skip:
+            context.declined(group[0], f"{name} is skipped")
+            continue
         results = results_of(group)
         try:
             program, inputs = lower(group, results)
@@ -119,6 +123,7 @@ def _regions(model: Model, settings: Settings, journal: Journal) -> list[Region]
             context.declined(group[0], str(error))
             continue
         regions.append(mark(group, fuse(program), inputs, results))
+        journal.kernels.insert(0, name)
         journal.watch_kernel(group)
         loops = [part for node in group for part in node.walk() if is_recurrent(part)]
         for loop in loops:
