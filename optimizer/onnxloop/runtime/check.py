@@ -20,9 +20,9 @@ from onnxloop.protos import names_of, nested_nodes, stored_tensors
 from onnxloop.record import Check, Timing
 from onnxloop.runtime.compare import Noise, describe_difference, describe_distance, distance, errors, has_values, nudge
 from onnxloop.runtime.inputs import describe
-from onnxloop.runtime.probes import Probe, Search
+from onnxloop.runtime.probes import Probe, Prober, Search
 from onnxloop.runtime.randomness import random_outputs
-from onnxloop.runtime.runner import CrashError, Limits, RunError, Runner
+from onnxloop.runtime.runner import CrashError, Limits, RunError
 from onnxloop.runtime.session import Feed, Program
 from onnxloop.runtime.worker import InVariant, size_of
 
@@ -63,7 +63,7 @@ class Checker:
             with writing_to(SCRATCH):
                 self._scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="onnxloop-")))
             self._child = cleanup.enter_context(ExitStack())
-            self._runner = self._child.enter_context(Runner(self._limits))
+            self._runner = self._child.enter_context(Prober(self._limits))
             self.deployed = replace(self.stage(original), library=library)
             self._cleanup = cleanup.pop_all()
         self._reference = replace(self.deployed, optimized=False, device="cpu")
@@ -139,7 +139,7 @@ class Checker:
     def _race(self, program: Program, seconds: float, against_original: bool = True) -> Timing:
         if not self.probes:
             raise RunError(self.obstacle)
-        quick = [probe for probe in self.probes if probe.seconds < LONGEST_TIMED_SECONDS]
+        quick = [probe for probe in self.probes if probe.usual and probe.seconds < LONGEST_TIMED_SECONDS]
         probe = self.probes[0] if self._sample or not quick else max(quick, key=lambda probe: probe.seconds)
         programs = [self.deployed, program] if against_original else [program]
         times = self._runner.race(programs, probe.feed, seconds, seconds + 2 * probe.patience)
@@ -178,7 +178,7 @@ class Checker:
         assert self._limits
         self._child.close()
         limits = self._limits._replace(memory=RESULT_FACTOR * self._limits.memory)
-        self._runner, self._alone = self._child.enter_context(Runner(limits)), program
+        self._runner, self._alone = self._child.enter_context(Prober(limits)), program
 
     def _random_notes(self) -> list[str]:
         notes = []

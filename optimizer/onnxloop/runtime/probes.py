@@ -2,10 +2,12 @@
 
 import math
 import pickle
+import sys
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import cycle
+from functools import partial
+from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from onnx import GraphProto, ModelProto, TensorProto, numpy_helper
 from onnxloop.errors import OnnxloopError
 from onnxloop.protos import nested_graphs, nested_nodes
 from onnxloop.runtime.compare import distance
+from onnxloop.runtime.edges import with_extreme_integers, with_names_broken
 from onnxloop.runtime.inputs import Element, Inputs, Knob, Recipe, Style, TooLargeError, describe
 from onnxloop.runtime.randomness import random_outputs
 from onnxloop.runtime.runner import RunError, Runner, TimeLimitError
@@ -31,6 +34,8 @@ FEWEST_PROBES, MOST_PROBES = 4, 48
 MOST_TIMEOUTS = 4  # then the search makes do with what it has
 MOST_KEPT_BYTES = 256 << 20
 FEWEST_REPEATS, MOST_REPEATS, REPEAT_SECONDS = 2, 24, 0.05  # to tell whether an output is random
+FEWEST_EDGES, MOST_EDGES, MOST_EDGE_TRIES, EDGE_SECONDS = 2, 12, 36, 0.25  # for each kind of edge
+EDGE_RUN_SECONDS = 0.05  # and a few times the usual: an extreme trip count must not be waited for
 MOST_ZEROS, MOST_SUMS = 16, 6
 
 
@@ -40,6 +45,7 @@ class Probe:
     expected: list[Any]
     seconds: float
     random: frozenset[int] = frozenset()  # the outputs that change from run to run
+    usual: bool = True  # an edge case may take a slower branch, and is not timed
 
     @property
     def patience(self) -> float:
@@ -47,8 +53,19 @@ class Probe:
         return math.ceil(10 + 50 * self.seconds)
 
 
+class Prober(Runner):
+    @property
+    def limits_memory(self) -> bool:
+        return self._limits is not None and sys.platform == "linux"
+
+    def run_within(self, program: Program, feed: Feed, timeout: float, seconds: float) -> tuple[list[Any], float]:
+        """As `run`, but ONNX Runtime is told to stop after `seconds`."""
+        self.load(program)
+        return self._ask(timeout, "run_within", program, feed, seconds)
+
+
 class Search:
-    def __init__(self, model: ModelProto, sample: Feed, runner: Runner, reference: Program) -> None:
+    def __init__(self, model: ModelProto, sample: Feed, runner: Prober, reference: Program) -> None:
         self._graph, self._runner, self._reference = model.graph, runner, reference
         self._inputs, self._random = Inputs(model.graph, sample), random_outputs(model)
         self._tried: set[int] = set()
@@ -83,7 +100,23 @@ class Search:
                 self._keep(probe)
                 if probe is None or probe.seconds > CHEAP_SECONDS:
                     break
+        feed = self._inputs.feed(base)
+        self._try_edges(with_names_broken(self._graph, feed), timeout)
+        self._try_edges(with_extreme_integers(feed, lone=self._runner.limits_memory), timeout)
         return self._probes
+
+    def _try_edges(self, feeds: Iterator[Feed], timeout: float) -> None:
+        first, found = self._probes[0], list[Probe]()
+        deadline = time.monotonic() + SEARCH_SECONDS
+        for feed in islice(feeds, MOST_EDGE_TRIES):
+            costly = sum(probe.seconds for probe in found) > EDGE_SECONDS or _bytes(found) > MOST_KEPT_BYTES
+            if len(found) >= (FEWEST_EDGES if costly else MOST_EDGES) or time.monotonic() > deadline:
+                break
+            probe = self._run(feed, timeout, EDGE_RUN_SECONDS + 5 * first.seconds)
+            # Where floats overflow depends on the order of the arithmetic.
+            if probe and (_finite(probe) or not _finite(first)):
+                found.append(replace(probe, usual=False))
+        self._probes += found
 
     def _without_noise(self, base: Recipe, timeout: float) -> Recipe:
         """The recipe with as few zeros as make the most outputs repeatable."""
@@ -105,8 +138,7 @@ class Search:
 
     def _spent(self) -> bool:
         seconds = sum(probe.seconds for probe in self._probes)
-        kept = size_of([[*probe.feed.values(), *probe.expected] for probe in self._probes])
-        enough = FEWEST_PROBES if seconds > VARIATION_SECONDS or kept > MOST_KEPT_BYTES else MOST_PROBES
+        enough = FEWEST_PROBES if seconds > VARIATION_SECONDS or _bytes(self._probes) > MOST_KEPT_BYTES else MOST_PROBES
         return len(self._probes) >= enough or self._timeouts >= MOST_TIMEOUTS
 
     def _keep(self, probe: Probe | None) -> None:
@@ -130,19 +162,25 @@ class Search:
         return None
 
     def _try(self, recipe: Recipe, timeout: float) -> Probe | None:
-        """None if the original fails on these inputs, or they were tried before."""
         try:
-            feed = self._inputs.feed(recipe)
-            if (key := hash(pickle.dumps(feed))) not in self._tried:
-                self._tried.add(key)
-                probe = Probe(feed, *self._runner.run(self._reference, feed, timeout))
-                return replace(probe, random=self._changing(probe))
+            return self._run(self._inputs.feed(recipe), timeout)
         except TooLargeError as error:
             self._first_error = self._first_error or str(error)
+            return None
+
+    def _run(self, feed: Feed, timeout: float, seconds: float = 0) -> Probe | None:
+        """None if the original fails on these inputs, or they were tried before."""
+        if (key := hash(pickle.dumps(feed))) in self._tried:
+            return None
+        self._tried.add(key)
+        run = partial(self._runner.run_within, seconds=seconds) if seconds else self._runner.run
+        try:
+            probe = Probe(feed, *run(self._reference, feed, timeout))
+            return replace(probe, random=self._changing(probe))
         except RunError as error:
             self._first_error = self._first_error or f"on {describe(feed)}: {error}"
             self._timeouts += isinstance(error, TimeLimitError)
-        return None
+            return None
 
     def _changing(self, probe: Probe) -> frozenset[int]:
         changing: frozenset[int] = frozenset()
@@ -217,6 +255,10 @@ def _compared_values(graph: GraphProto) -> list[tuple[Knob, int]]:
                 if tensor and tensor.data_type in (TensorProto.INT32, TensorProto.INT64) and set(tensor.dims) <= {1}:
                     found.append((Knob(origins.get(name, name), is_value=True), numpy_helper.to_array(tensor).item()))
     return list(dict.fromkeys(found))
+
+
+def _bytes(probes: list[Probe]) -> int:
+    return size_of([[*probe.feed.values(), *probe.expected] for probe in probes])
 
 
 def _finite(probe: Probe) -> bool:

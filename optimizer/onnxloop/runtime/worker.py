@@ -45,7 +45,7 @@ class Stopwatch:
 
 class Sessions:
     def __init__(self) -> None:
-        self._open: dict[Program, Callable[[Feed], list[Any]]] = {}
+        self._open: dict[Program, Callable[..., list[Any]]] = {}
         self._most_reply_bytes = sys.maxsize
         self._variant = os.environ.get(_VARIANT, "")
 
@@ -71,8 +71,17 @@ class Sessions:
     def unload(self, program: Program) -> None:
         del self._open[program]
 
-    def run(self, program: Program, feed: Feed) -> tuple[list[Any], float]:
-        watch, start = Stopwatch(partial(self._open[program], feed)), time.perf_counter()
+    def run_within(self, program: Program, feed: Feed, seconds: float) -> tuple[list[Any], float]:
+        """A loop that is still running after `seconds` fails, which costs less than a new process."""
+        options = import_module("onnxruntime").RunOptions()
+        (timer := threading.Timer(seconds, setattr, [options, "terminate", True])).start()
+        try:
+            return self.run(program, feed, options)
+        finally:
+            timer.cancel()
+
+    def run(self, program: Program, feed: Feed, *options: Any) -> tuple[list[Any], float]:
+        watch, start = Stopwatch(partial(self._open[program], feed, *options)), time.perf_counter()
         outputs, seconds = watch(), watch.reading(program, time.perf_counter() - start)
         if (size := size_of(outputs)) > self._most_reply_bytes:
             raise MemoryError(f"its outputs take {size >> 20} MiB, which is more than the check compares")
