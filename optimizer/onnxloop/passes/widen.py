@@ -5,7 +5,7 @@ h = h0[1,H];  loop { h = f(h + x[B,H]) }   ->   h = Expand(h0, [B,H]);  loop { .
 
 from onnxloop.graph.ir import TENSOR, Graph, Node, Value, is_plain
 from onnxloop.graph.loop import Carry, Loop
-from onnxloop.graph.symbolic import Shape, minimum
+from onnxloop.graph.symbolic import Shape, minimum, symbols
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.elementwise import broadcast_shapes
 from onnxloop.ops.infer import infer, infer_graph, record
@@ -15,11 +15,8 @@ from onnxloop.passes.zero_steps import takes_a_step
 
 
 def widen_carries(loop: Loop, build: Builder, context: Context) -> None:
-    carries = [
-        c
-        for c in loop.carries
-        if c.current.type == TENSOR and is_plain(c.current.dtype) and c.initial.shape is not None
-    ]
+    tensors = [c for c in loop.carries if c.current.type == TENSOR and is_plain(c.current.dtype)]
+    carries = [c for c in tensors if c.initial.shape is not None]
     if all(map(loop.keeps_shape, carries)):
         return
     first = _shapes_given(loop, {carry.current: carry.initial.shape for carry in carries})
@@ -86,7 +83,8 @@ def _narrowed(loop: Loop, carry: Carry, wide: Shape, build: Builder) -> Value:
 def _broadcasts(loop: Loop, initial: Shape, shape: Shape | None) -> bool:
     if shape is None or len(shape) != len(initial) or loop.body.varies(*shape):
         return False
-    return broadcast_shapes(initial, shape) == shape
+    fixed = [(a, b) for a, b in zip(initial, shape, strict=True) if not symbols(a, b)]
+    return broadcast_shapes(initial, shape) == shape and all(a in (1, b) for a, b in fixed)
 
 
 def _shapes_given(loop: Loop, assumed: dict[Value, Shape]) -> dict[Value, Shape]:

@@ -21,11 +21,8 @@ def takes_a_step(loop: Loop, build: Builder) -> Value:
 
 def if_it_runs(loop: Loop, node: Node, compute: Branch, build: Builder, rows: Shape = ()) -> Sequence[Value]:
     """What `compute` builds for the outputs of `node`, with `rows` as leading axes; after no step, zeros."""
-    return build.choose(
-        takes_a_step(loop, build),
-        compute,
-        lambda inside: [inside.full(rows + x.shape, 0, x.dtype) for x in node.outputs],
-    )
+    runs = takes_a_step(loop, build)
+    return build.choose(runs, compute, lambda inside: [inside.full(rows + x.shape, 0, x.dtype) for x in node.outputs])
 
 
 def copy_if_it_runs(loop: Loop, node: Node, build: Builder) -> Sequence[Value]:

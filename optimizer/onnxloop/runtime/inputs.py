@@ -1,8 +1,6 @@
 """Inputs for a model: which sizes are free, and arrays for a choice of them."""
 
 import math
-import zipfile
-import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -134,7 +132,7 @@ def read_sample(sample: Sample | None, graph: GraphProto, pinned: Mapping[str, A
         try:
             with np.load(sample) as archive:
                 sample = {key.removeprefix("in:"): archive[key] for key in archive if not key.startswith("out:")}
-        except (OSError, ValueError, TypeError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        except Exception as error:  # NumPy, zipfile and zlib each raise several kinds
             raise OnnxloopError(f"--sample: {sample} is not a readable .npz file") from error
     types = {value.name: value.type for value in graph.input}
     feed = {name: value for name, value in sample.items() if name not in pinned}
