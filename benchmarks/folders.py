@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 import onnxloop
-from onnxloop.protos import stored_tensors
+from onnxloop.graph.protos import stored_tensors
 from onnxloop.runtime.session import Feed
 
 SIZES = ["small", "usual", "large"]

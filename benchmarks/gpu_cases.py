@@ -20,10 +20,10 @@ from measure import Outcome, Run
 import onnxloop
 from onnxloop.errors import one_line
 from onnxloop.gradient import differentiate
-from onnxloop.protos import nested_nodes
-from onnxloop.runtime.compare import distance
+from onnxloop.graph.protos import nested_nodes
 from onnxloop.runtime.devices import CPU_PROVIDER, CUDA_PROVIDER, SETTING
 from onnxloop.runtime.session import Feed, race
+from onnxloop.verify.compare import distance
 
 ORIGINAL, SESSION, KERNELS = "original, CPU", "session.run", "kernels alone"
 JAX, JAX_WITH_COPIES = "JAX alone", "JAX with copies"

@@ -14,8 +14,8 @@ import numpy as np
 
 import onnxloop
 from onnxloop.errors import one_line
-from onnxloop.runtime.compare import distance
 from onnxloop.runtime.session import Feed, Program, open_session, race
+from onnxloop.verify.compare import distance
 
 Run = Callable[[], Any]
 Outcome = float | str  # milliseconds, or why there are none

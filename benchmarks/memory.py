@@ -18,10 +18,10 @@ import onnx
 from folders import SIZES, workload_inputs
 from measure import OPTIMIZE, ORIGINAL, markdown, our_programs
 
-from onnxloop.journal import MEMORY_BUDGET
-from onnxloop.passes.footprint import footprint
-from onnxloop.runtime.compare import distance
+from onnxloop.passes.journal import MEMORY_BUDGET
+from onnxloop.report.footprint import footprint
 from onnxloop.runtime.session import Feed, Program, open_session
+from onnxloop.verify.compare import distance
 
 MIB = 2**20
 NOTICEABLE = 10 * MIB

@@ -19,9 +19,9 @@ from onnx import ModelProto, NodeProto
 from published import cut_out
 
 import onnxloop
-from onnxloop.protos import names_of
-from onnxloop.runtime.inputs import read_sample
+from onnxloop.graph.protos import names_of
 from onnxloop.runtime.session import Feed, Program, race
+from onnxloop.verify.inputs import read_sample
 
 ROUNDS = 3
 

@@ -13,10 +13,10 @@ import onnx
 from measure import Outcome, contest, our_programs, our_table, runs_of, use_one_core
 from onnx import ModelProto, NodeProto, ValueInfoProto, helper
 
-from onnxloop.protos import copy_of, names_of, names_read
-from onnxloop.runtime.inputs import read_sample
+from onnxloop.driver.specialize import specialize
+from onnxloop.graph.protos import copy_of, names_of, names_read
 from onnxloop.runtime.session import Feed, Program, open_session
-from onnxloop.specialize import specialize
+from onnxloop.verify.inputs import read_sample
 
 
 def values_of(model: ModelProto, names: list[str], feed: Feed, scratch: Path) -> Feed:

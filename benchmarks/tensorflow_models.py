@@ -16,9 +16,9 @@ import numpy as np
 import onnx
 from measure import COMPILE, OPTIMIZE, cell, contest, machine, markdown, runs_of, use_one_core
 
-from onnxloop.protos import names_of
+from onnxloop.driver.specialize import specialize
+from onnxloop.graph.protos import names_of
 from onnxloop.runtime.session import Feed, Program
-from onnxloop.specialize import specialize
 
 ROUNDS = 3
 

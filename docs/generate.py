@@ -8,8 +8,8 @@ from pathlib import Path
 import onnx
 
 from onnxloop.ops.table import OPERATORS, Operator
-from onnxloop.passes import multiversion
 from onnxloop.passes.pipeline import PASSES
+from onnxloop.passes.versions import multiversion
 from onnxloop_converters import tensorflow
 from onnxloop_converters.paddle import model as paddle
 

@@ -7,10 +7,10 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from onnxloop.journal import Journal, Settings
+from onnxloop.graph.protos import GENERAL
+from onnxloop.passes.journal import Journal, Settings
 from onnxloop.passes.pipeline import PASSES, Stage, optimize_model
-from onnxloop.protos import GENERAL
-from onnxloop.runtime.compare import scales
+from onnxloop.verify.compare import scales
 
 STEPS = (0, 1, 7)
 

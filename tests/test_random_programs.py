@@ -13,8 +13,8 @@ import pytest
 from hypothesis import HealthCheck, assume, given, settings
 
 import onnxloop
-from onnxloop.runtime.runner import RunError, Runner
 from onnxloop.runtime.session import Program
+from onnxloop.verify.runner import RunError, Runner
 from random_programs import MORE_SIZES, SIZES, programs
 from support import per_step
 

@@ -9,25 +9,25 @@ import onnx_graphsurgeon as gs
 from onnx import ModelProto
 
 from onnxloop import options as keywords
+from onnxloop.driver.bisection import Build
+from onnxloop.driver.job import Job, Model, pass_summaries
+from onnxloop.driver.specialize import specialize
+from onnxloop.driver.wrapping import wrap_model
 from onnxloop.errors import OnnxloopError
-from onnxloop.files import FilePath, read_bytes, write_texts
+from onnxloop.graph.protos import name_nodes, names_of
 from onnxloop.integrations import surgeon
 from onnxloop.integrations.triton import model_config
-from onnxloop.job import Job, Model, pass_summaries
-from onnxloop.journal import DEVICES
+from onnxloop.io.files import FilePath, read_bytes, write_texts
 from onnxloop.options import require_known, split_names
-from onnxloop.passes import census
+from onnxloop.passes.journal import DEVICES
 from onnxloop.passes.prepare import KERNEL_DOMAIN
-from onnxloop.protos import name_nodes, names_of
 from onnxloop.provider.placement import place, replayable
 from onnxloop.record import Device, Result, Summary
-from onnxloop.rewriting import Build
-from onnxloop.runtime.check import Checker
+from onnxloop.report import census
 from onnxloop.runtime.devices import require_cuda
 from onnxloop.runtime.prepared import Package, Prepared
-from onnxloop.runtime.runner import RunError
-from onnxloop.specialize import specialize
-from onnxloop.wrapping import wrap_model
+from onnxloop.verify.check import Checker
+from onnxloop.verify.runner import RunError
 
 T = TypeVar("T")
 

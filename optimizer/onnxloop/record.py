@@ -3,19 +3,14 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from onnx import ModelProto
 
-from onnxloop import external
-from onnxloop.journal import Entry
-from onnxloop.protos import stored_tensors, usual_nodes
+from onnxloop.graph.protos import stored_tensors, usual_nodes
+from onnxloop.io import external
+from onnxloop.passes.journal import Entry
 from onnxloop.provider.placement import Placement
-
-if TYPE_CHECKING:
-    from onnxloop.passes.census import LoopFacts
-    from onnxloop.passes.footprint import Footprint
-    from onnxloop.passes.history import LoopHistory
 
 
 class Status(StrEnum):
@@ -126,3 +121,77 @@ class Result:
     def failure(cls, command: str, source: Path, status: Status, error: str) -> "Result":
         """The record of a command that made no model."""
         return cls(command, ModelProto(), None, status=status, error=error, source=source)
+
+
+@dataclass(frozen=True)
+class LoopFacts:
+    name: str
+    depth: int
+    trip: str
+    early_exit: bool
+    carries: list[str]
+    sliced: list[str]
+    stacked: list[str]
+    captures: list[str]
+    operators: dict[str, int]  # per step
+
+
+@dataclass(frozen=True)
+class Box:
+    """An operator of a body, or one of the body's inputs or results."""
+
+    label: str
+    about: str
+    reads: tuple[int, ...] = ()  # positions of earlier boxes
+    node: str = ""  # as the journal names it; empty for an input or a result
+    rewrite: str = ""  # before: the pass that took it out of the body; after: the pass that put it there
+    fused: bool = False  # it runs inside a kernel
+
+
+@dataclass(frozen=True)
+class LoopHistory:
+    name: str
+    before: list[Box]
+    after: list[Box] | None  # None once the loop is gone
+    made_by: str  # the pass that made it, if the model did not have it
+    removed_by: str
+    compiled: bool
+
+
+@dataclass(frozen=True)
+class Held:
+    name: str
+    bytes: int
+    reason: str = ""  # why it cannot be released
+    readers: list[str] = field(default_factory=list)  # the nodes that need what is kept for all steps
+
+
+@dataclass(frozen=True)
+class Point:
+    node: str
+    loop: str  # the innermost loop around the node, or ""
+    bytes: int  # live while the node runs
+
+
+@dataclass(frozen=True)
+class LoopMemory:
+    name: str
+    transient: list[Held]  # dies within its step
+    alternating: list[Held]  # states; the bytes are those of both slots
+    kept: list[Held]  # for all steps
+    pinned: list[Held]  # from outside, and live until the loop ends
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes beyond the inputs and the weights."""
+
+    peak_bytes: int  # what the process needs: the outputs, and the holes in the arena, included
+    output_bytes: int
+    where: Point | None  # at which the most bytes are live
+    values: list[Held]  # live there, the largest first
+    timeline: list[Point]
+    loops: list[LoopMemory]
+    shapes: dict[str, list[int]]  # of the inputs
+    assumed: list[str]  # the inputs with a size that neither the model nor the caller gave
+    unknown: list[str]  # what else has a guessed size; the peak is no bound unless this is empty

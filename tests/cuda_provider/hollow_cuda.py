@@ -17,8 +17,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
 
-from onnxloop.kernels.targets import host_target
-from onnxloop.kernels.toolchain import compiler_for
+from onnxloop.kernels.build.targets import host_target
+from onnxloop.kernels.build.toolchain import compiler_for
 
 CAPI = Path(find_spec("onnxruntime").origin).with_name("capi")
 PROVIDERS = [CAPI / f"libonnxruntime_providers_{name}.so" for name in ("cuda", "tensorrt")]

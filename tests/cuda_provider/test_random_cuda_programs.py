@@ -3,7 +3,7 @@
 from hypothesis import given
 
 import onnxloop
-from onnxloop.runtime.runner import Runner
+from onnxloop.verify.runner import Runner
 from random_programs import programs
 from test_random_programs import EXAMPLES, assert_same_results, examples
 

@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 
 from onnxloop.gradient import differentiate
-from onnxloop.journal import Journal, Settings
 from onnxloop.kernels.compiler import compile_model
+from onnxloop.passes.journal import Journal, Settings
 from support import assert_close, session
 
 

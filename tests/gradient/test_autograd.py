@@ -10,9 +10,9 @@ import recordings
 from gradient_support import compiled_session, is_real
 
 from onnxloop.gradient import differentiate
-from onnxloop.journal import Journal, Settings
+from onnxloop.passes.journal import Journal, Settings
 from onnxloop.passes.pipeline import optimize_model
-from onnxloop.runtime.compare import scales
+from onnxloop.verify.compare import scales
 from support import session
 
 ROOTS = [Path(__file__).parents[2] / "models", *filter(None, [os.environ.get("ONNXLOOP_WORKLOADS")])]

@@ -5,7 +5,7 @@ import numpy as np
 from onnxloop.graph.clone import clone
 from onnxloop.graph.load import load
 from onnxloop.graph.order import ancestors, descendants
-from onnxloop.journal import Settings
+from onnxloop.passes.journal import Settings
 from onnxloop.passes.prepare import finish, prepare
 from onnxloop.passes.rewriting import Context
 from support import STEPS, assert_close, loop, normal, optimized, parse, session

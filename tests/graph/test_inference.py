@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from onnxloop.journal import Settings
+from onnxloop.passes.journal import Settings
 from onnxloop.passes.prepare import prepare
 from onnxloop.passes.rewriting import Context
 from support import STEPS, loop, normal, optimized, parse

@@ -6,7 +6,7 @@ from onnx import TensorProto, helper
 from onnxloop.errors import OnnxloopError
 from onnxloop.graph.load import load
 from onnxloop.graph.save import save
-from onnxloop.journal import Journal, Settings
+from onnxloop.passes.journal import Journal, Settings
 from onnxloop.passes.pipeline import optimize_model
 from support import STEPS, assert_close, loop, nodes, normal, optimized, parse, session
 

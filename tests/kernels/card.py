@@ -6,9 +6,9 @@ from unittest import mock
 import onnx
 
 from onnxloop import OnnxloopError
-from onnxloop.journal import Journal, Settings
 from onnxloop.kernels import compiler
 from onnxloop.kernels.cuda.nvrtc import CAPABILITIES, compile_images
+from onnxloop.passes.journal import Journal, Settings
 from onnxloop.runtime.devices import BY_COPY, require_card
 from onnxloop.runtime.session import Program, open_session
 

@@ -10,13 +10,13 @@ from typing import NamedTuple
 import onnx
 import onnxruntime as ort
 
-from onnxloop.journal import Journal, Settings
+from onnxloop.kernels.build.targets import CUDA, host_target
+from onnxloop.kernels.build.toolchain import FLAGS, build_library, compiler_for, native_files
 from onnxloop.kernels.compiler import extract_kernels, for_cuda
 from onnxloop.kernels.cpu.source import cpu_source
 from onnxloop.kernels.cuda.nvrtc import CAPABILITIES, Image, compile_images
 from onnxloop.kernels.cuda.source import embedded
-from onnxloop.kernels.targets import CUDA, host_target
-from onnxloop.kernels.toolchain import FLAGS, build_library, compiler_for, native_files
+from onnxloop.passes.journal import Journal, Settings
 
 PATHS = {"provider": None, "copies": "cuda"}  # the value of the session's setting
 

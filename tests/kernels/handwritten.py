@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from onnx.helper import np_dtype_to_tensor_dtype
 
-from onnxloop.kernels.targets import AVX2, AVX512, NEON, Variant
+from onnxloop.kernels.build.targets import AVX2, AVX512, NEON, Variant
 
 BUILDS = [
     pytest.param((variant, cc), id=f"{variant.name}-{cc or 'zig'}")

@@ -11,10 +11,10 @@ from card import has_card, on_card
 from emulation import emulated
 from standalone import runs_natively
 
-from onnxloop.journal import Journal, Settings
-from onnxloop.kernels import groups
+from onnxloop.kernels.build.targets import host_target
 from onnxloop.kernels.compiler import compile_model, extract_kernels
-from onnxloop.kernels.targets import host_target
+from onnxloop.kernels.lower import groups
+from onnxloop.passes.journal import Journal, Settings
 from onnxloop.passes.pipeline import PASSES
 from support import assert_close, nodes, session, usual
 

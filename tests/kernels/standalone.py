@@ -16,8 +16,8 @@ import numpy as np
 import pytest
 from onnx.helper import np_dtype_to_tensor_dtype, tensor_dtype_to_np_dtype
 
-from onnxloop.kernels.targets import NEON, Variant, host_target
-from onnxloop.kernels.toolchain import FLAGS, Compiler, native_files, system_compiler, zig_compiler
+from onnxloop.kernels.build.targets import NEON, Variant, host_target
+from onnxloop.kernels.build.toolchain import FLAGS, Compiler, native_files, system_compiler, zig_compiler
 
 SANITIZING_GCC = "gcc -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
 KERNEL_FAILED = 3  # the program's exit status

@@ -15,9 +15,9 @@ import pytest
 from handwritten import Handwritten, source_of
 from standalone import KernelError, run_kernel, runs_natively
 
-from onnxloop.kernels import toolchain
-from onnxloop.kernels.targets import AVX2, host_target
-from onnxloop.kernels.toolchain import NATIVE, build_library, native_files
+from onnxloop.kernels.build import toolchain
+from onnxloop.kernels.build.targets import AVX2, host_target
+from onnxloop.kernels.build.toolchain import NATIVE, build_library, native_files
 from support import session
 
 TARGET = host_target()

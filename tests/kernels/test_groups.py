@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from kernel_support import compiled, programs_of
 
-from onnxloop.journal import Journal, Settings
-from onnxloop.kernels import groups
 from onnxloop.kernels.compiler import compile_model, extract_kernels
+from onnxloop.kernels.lower import groups
+from onnxloop.passes.journal import Journal, Settings
 from support import normal, parse
 
 FEEDS = [{"x": normal(rows, 5)} for rows in (0, 1, 7)]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from kernel_support import compiled
 
-from onnxloop.passes.footprint import footprint
+from onnxloop.report.footprint import footprint
 from support import loop, nodes, normal, parse
 
 

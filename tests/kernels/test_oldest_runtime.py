@@ -14,7 +14,7 @@ import pytest
 from kernel_support import example_feed
 
 import onnxloop
-from onnxloop.protos import name_nodes, nested_nodes
+from onnxloop.graph.protos import name_nodes, nested_nodes
 from support import all_but, loop, normal, operators, parse
 
 ROOT, PYTHON = Path(__file__).parents[2], os.environ.get("ONNXLOOP_OLDEST_PYTHON")

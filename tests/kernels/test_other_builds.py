@@ -5,11 +5,11 @@ import pytest
 from kernel_support import EXAMPLES, example_feed
 from standalone import run_kernel
 
-from onnxloop.journal import Journal, Settings
+from onnxloop.graph.protos import stored_tensors
+from onnxloop.kernels.build.targets import AVX2, AVX512, NEON
 from onnxloop.kernels.compiler import extract_kernels
 from onnxloop.kernels.cpu.source import cpu_source
-from onnxloop.kernels.targets import AVX2, AVX512, NEON
-from onnxloop.protos import stored_tensors
+from onnxloop.passes.journal import Journal, Settings
 from support import assert_close, session, usual
 
 

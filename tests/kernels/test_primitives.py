@@ -8,7 +8,7 @@ import pytest
 from handwritten import BUILDS, Handwritten, c_type, source_of
 from standalone import SANITIZING_GCC, run_kernel
 
-from onnxloop.kernels.targets import AVX2
+from onnxloop.kernels.build.targets import AVX2
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

@@ -9,9 +9,9 @@ import pytest
 from handwritten import Handwritten, source_of
 
 from onnxloop import OnnxloopError
-from onnxloop.kernels import targets, toolchain
-from onnxloop.kernels.targets import TARGETS, host_target
-from onnxloop.kernels.toolchain import Compiler, build_library, native_files
+from onnxloop.kernels.build import targets, toolchain
+from onnxloop.kernels.build.targets import TARGETS, host_target
+from onnxloop.kernels.build.toolchain import Compiler, build_library, native_files
 
 HOST = host_target()
 pytestmark = pytest.mark.skipif(HOST is None, reason="no kernels are built for this machine")

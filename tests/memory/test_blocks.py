@@ -6,8 +6,8 @@ import onnx
 import pytest
 
 import onnxloop
-from onnxloop.passes import block_body
-from onnxloop.passes.footprint import footprint
+from onnxloop.passes.motion import strip as block_body
+from onnxloop.report.footprint import footprint
 from support import loop, nodes, normal, operators, optimized, reasons
 
 MODELS = sorted(path.parent for path in (Path(__file__).parents[2] / "models").glob("*/workload.json"))

@@ -7,9 +7,9 @@ import onnx
 import onnxruntime as ort
 import pytest
 
-from onnxloop.journal import Journal, Settings
-from onnxloop.passes.footprint import footprint
+from onnxloop.passes.journal import Journal, Settings
 from onnxloop.passes.pipeline import optimize_model
+from onnxloop.report.footprint import footprint
 from support import all_but, loop, normal, optimized, parse
 
 MODELS = Path(__file__).parents[2] / "models"

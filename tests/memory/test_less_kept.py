@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from onnxloop.passes.footprint import footprint
+from onnxloop.report.footprint import footprint
 from support import STEPS, all_but, loop, normal, operators, optimized, parse, per_step, reasons
 
 LENGTH = "shape = Shape(x) n = Gather(shape, one)"

@@ -1,10 +1,10 @@
 from onnxloop.graph.ir import Graph
 from onnxloop.graph.loop import Loop
-from onnxloop.journal import Settings
 from onnxloop.memory.arena import Arena
 from onnxloop.memory.liveness import Span, loop_liveness, saved_for, spans
 from onnxloop.memory.scratch import share_slots
 from onnxloop.ops.builder import Builder
+from onnxloop.passes.journal import Settings
 from onnxloop.passes.prepare import prepare
 from onnxloop.passes.rewriting import Context
 from support import parse

@@ -5,8 +5,8 @@ from paddle_support import edited, first, outputs_of, recordings, refusal
 
 import onnxloop
 from onnxloop.graph.loop import Loop
-from onnxloop.journal import Settings
 from onnxloop.memory.liveness import loop_liveness
+from onnxloop.passes.journal import Settings
 from onnxloop.passes.prepare import prepare
 from onnxloop.passes.rewriting import Context
 from onnxloop_converters.paddle import convert

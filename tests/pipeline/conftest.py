@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from onnxloop import cli
-from outer.outer_support import running_sum
+from outer_support import running_sum
 
 
 @pytest.fixture

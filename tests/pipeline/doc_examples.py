@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from outer.outer_support import floats, parse
+from outer_support import floats, parse
 
 ROOT = Path(__file__).parents[2]
 _BLOCK = re.compile(r"^(?:<!-- ([^\n]*) -->\n+)?```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)

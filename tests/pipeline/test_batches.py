@@ -14,8 +14,8 @@ import pytest
 import onnxloop
 from onnxloop.options import bytes_of
 from onnxloop.record import Timing
-from onnxloop.runtime.check import Checker
-from outer.outer_support import floats, install_passes, parse, running_sum
+from onnxloop.verify.check import Checker
+from outer_support import floats, install_passes, parse, running_sum
 
 
 def records(out):

@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import onnx
 import pytest
 
-from onnxloop.journal import Entry
-from onnxloop.protos import dims_of
-from outer.outer_support import install_passes, parse, running_sum, swap
+from onnxloop.graph.protos import dims_of
+from onnxloop.passes.journal import Entry
+from outer_support import install_passes, parse, running_sum, swap
 
 
 def test_optimize_shows_progress_a_table_and_what_was_left_out(command, monkeypatch):

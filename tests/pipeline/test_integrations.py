@@ -14,7 +14,7 @@ from doc_examples import ROOT, blocks_of, furnish, recurrent_model, shell
 from google.protobuf import text_format
 
 import onnxloop
-from outer.outer_support import floats, outputs_of, parse
+from outer_support import floats, outputs_of, parse
 from robust.robust_support import recurrence, with_side_file
 
 

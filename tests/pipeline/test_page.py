@@ -7,7 +7,7 @@ import pytest
 from doc_examples import ROOT, recurrent_model
 
 import onnxloop
-from onnxloop.protos import nested_graphs
+from onnxloop.graph.protos import nested_graphs
 from onnxloop.report.drawing import fate_before
 
 NAME = '</title></svg></style><img src=x onerror="document.title=1"><script>alert(1)</script>&amp;'

@@ -11,7 +11,7 @@ from doc_examples import blocks_of, recurrent_model
 
 import onnxloop
 from onnxloop.passes import pipeline
-from outer.outer_support import floats, outputs_of, parse
+from outer_support import floats, outputs_of, parse
 
 
 @pytest.mark.parametrize("steps", [0, 1, 9])

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import onnxloop
-from onnxloop.protos import dims_of
-from onnxloop.shapes import read_shapes
-from outer.outer_support import running_sum
+from onnxloop.driver.shapes import read_shapes
+from onnxloop.graph.protos import dims_of
+from outer_support import running_sum
 
 MEANINGS = [
     (["5,16", "[5,16]", "(5, 16)", " [ 5 , 16, ] ", (5, 16), ["5", "16"], np.array([5, 16])], [5, 16]),

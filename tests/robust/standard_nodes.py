@@ -20,17 +20,17 @@ from onnx import TensorProto, numpy_helper
 from onnx.backend.test.loader import load_node_model_tests
 
 import onnxloop
-from onnxloop.journal import Journal, Settings
+from onnxloop.graph.protos import copy_of, names_of
+from onnxloop.kernels.build.targets import host_target
+from onnxloop.kernels.build.toolchain import build_library
 from onnxloop.kernels.compiler import extract_kernels
 from onnxloop.kernels.cpu.source import cpu_source
-from onnxloop.kernels.targets import host_target
-from onnxloop.kernels.toolchain import build_library
+from onnxloop.passes.journal import Journal, Settings
 from onnxloop.passes.pipeline import PASSES, Stage
 from onnxloop.passes.prepare import OLDEST_OPSET
-from onnxloop.protos import copy_of, names_of
-from onnxloop.runtime.compare import describe_difference, distance
-from onnxloop.runtime.runner import RunError, Runner
 from onnxloop.runtime.session import Program
+from onnxloop.verify.compare import describe_difference, distance
+from onnxloop.verify.runner import RunError, Runner
 
 STEPS = 3
 NEWEST_OPSET = 28  # that ONNX Runtime loads

@@ -11,7 +11,8 @@ import pytest
 from robust_support import contents, recurrence, set_entry, with_side_file
 
 import onnxloop
-from onnxloop import OnnxloopError, external
+from onnxloop import OnnxloopError
+from onnxloop.io import external
 from support import assert_close, normal, operators, parse, session
 
 BENCHMARK = Path(__file__).parents[2] / "benchmarks" / "large_model.py"

@@ -10,12 +10,14 @@ import pytest
 from onnx import helper
 
 import onnxloop
-from onnxloop import OnnxloopError, limits
-from onnxloop.kernels import toolchain
-from onnxloop.passes import fold, unroll
+from onnxloop import OnnxloopError
+from onnxloop.io import limits
+from onnxloop.kernels.build import toolchain
+from onnxloop.passes.cleanup import fold
+from onnxloop.passes.loops import unroll
 from onnxloop.record import Summary
-from onnxloop.runtime import check, probes
-from onnxloop.runtime.runner import CrashError, Runner
+from onnxloop.verify import check, probes
+from onnxloop.verify.runner import CrashError, Runner
 from support import loop, normal, operators, optimized, parse, reasons
 
 

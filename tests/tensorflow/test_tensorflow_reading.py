@@ -20,7 +20,7 @@ from tensorflow_support import (
 )
 
 import onnxloop
-from onnxloop.protos import dims_of, names_of
+from onnxloop.graph.protos import dims_of, names_of
 from onnxloop_converters import tensorflow
 from onnxloop_converters.tensorflow.schema import messages
 from support import operators, parse, session

@@ -14,7 +14,7 @@ from onnxloop.graph.ir import Value, constant
 from onnxloop.graph.symbolic import Dim, Shape, at_most, maximum
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.table import UnknownError, wrap_axis
-from onnxloop.passes.sequences import concatenated
+from onnxloop.passes.loops.sequences import concatenated
 from onnxloop_converters.blocks.tensors import as_int64, dim_of, iota, pad, shape_of, with_shape
 
 

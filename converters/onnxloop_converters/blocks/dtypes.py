@@ -12,7 +12,7 @@ from onnx import helper
 from onnxloop.graph.ir import TENSOR, Node, Value
 from onnxloop.graph.save import make_attribute
 from onnxloop.graph.scalar import FLOAT64, INT64
-from onnxloop.loading import load_error
+from onnxloop.io.loading import load_error
 from onnxloop.ops.builder import Builder
 from onnxloop.passes.rewriting import Context
 from onnxloop_converters.blocks.formulas import FORMULAS

@@ -9,20 +9,20 @@ import onnx
 from onnx import helper
 
 from onnxloop.errors import OnnxloopError, one_line
-from onnxloop.files import save_model
 from onnxloop.graph.ir import Graph, Node, Value, constant
 from onnxloop.graph.load import Model
+from onnxloop.graph.protos import fits_one_file
 from onnxloop.graph.save import type_of
-from onnxloop.journal import Settings
-from onnxloop.loading import load_error
+from onnxloop.io.files import save_model
+from onnxloop.io.loading import load_error
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.infer import declare_inputs, infer_graph, namesakes
 from onnxloop.ops.sources import BROADCAST_SIZE
 from onnxloop.passes import prepare
-from onnxloop.passes.assumptions import promise
-from onnxloop.passes.dead_code import remove_dead
+from onnxloop.passes.cleanup.dead_code import remove_dead
+from onnxloop.passes.journal import Settings
 from onnxloop.passes.rewriting import Context, sweep
-from onnxloop.protos import fits_one_file
+from onnxloop.passes.versions.assumptions import promise
 from onnxloop_converters.blocks.dtypes import use_existing_kernels
 from onnxloop_converters.blocks.tails import Refinement, refine_tails
 

@@ -9,9 +9,9 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
 from onnxloop.errors import OnnxloopError, one_line
-from onnxloop.files import read_bytes
 from onnxloop.graph.ir import Constant, Value
 from onnxloop.graph.symbolic import Call, Dim, Symbol, as_atom
+from onnxloop.io.files import read_bytes
 from onnxloop.ops.table import UnknownError
 from onnxloop_converters.blocks.model import finish, start
 from onnxloop_converters.blocks.table import blaming

@@ -9,7 +9,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from onnxloop.errors import OnnxloopError
-from onnxloop.files import read_bytes
+from onnxloop.io.files import read_bytes
 from onnxloop_converters.paddle.descriptions import MESSAGES
 from onnxloop_converters.paddle.pickles import read_pickled_arrays
 from onnxloop_converters.paddle.program import DTYPES, Program, Variable

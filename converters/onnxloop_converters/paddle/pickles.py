@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnxloop.errors import OnnxloopError, one_line
-from onnxloop.files import read_bytes
+from onnxloop.io.files import read_bytes
 
 _NAMES = "StructuredToParameterName@@"  # from a layer's keys to the program's names
 

@@ -10,7 +10,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from onnxloop.errors import OnnxloopError
-from onnxloop.files import read_bytes
+from onnxloop.io.files import read_bytes
 from onnxloop_converters.tensorflow.schema import dtype_of, messages
 
 _FOOTER_BYTES, _MAGIC = 48, bytes.fromhex("57fb808b247547db")

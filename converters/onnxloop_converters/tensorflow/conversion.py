@@ -9,7 +9,7 @@ import onnx
 
 from onnxloop.errors import OnnxloopError
 from onnxloop.graph.ir import Constant, Graph, Node, Value
-from onnxloop.limits import MOST_DEPTH, TOO_DEEP
+from onnxloop.io.limits import MOST_DEPTH, TOO_DEEP
 from onnxloop.passes.frames import FRAME_OPS, REF_OPS
 from onnxloop_converters.blocks import model
 from onnxloop_converters.blocks.table import blaming

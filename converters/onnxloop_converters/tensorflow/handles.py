@@ -8,7 +8,7 @@ from typing import Any
 from onnxloop.graph.ir import Graph, Node, Value, constant
 from onnxloop.graph.loop import Loop
 from onnxloop.ops.table import UnknownError
-from onnxloop.passes.frames_order import DATAFLOW_DOMAIN
+from onnxloop.passes.frames.order import DATAFLOW_DOMAIN
 from onnxloop_converters.blocks.table import blaming
 
 HANDLE_OPS = ("StackV2", "StackPushV2", "StackPopV2", "TensorArrayGradV3")

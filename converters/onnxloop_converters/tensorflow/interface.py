@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
+from onnxloop.driver.specialize import pinned_array
 from onnxloop.graph.ir import Node, Value
 from onnxloop.graph.loop import Loop
 from onnxloop.graph.symbolic import Dim, Symbol, as_atom
 from onnxloop.ops.table import known_ints
-from onnxloop.specialize import pinned_array
 from onnxloop_converters.blocks import model
 from onnxloop_converters.blocks.table import blaming
 from onnxloop_converters.tensorflow.dropout import DROPOUT

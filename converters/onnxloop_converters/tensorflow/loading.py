@@ -7,9 +7,9 @@ from typing import Any
 from onnxloop.errors import OnnxloopError
 from onnxloop.graph.ir import Graph, Node, Value, constant
 from onnxloop.graph.loop import UNLIMITED, Carry, Loop
-from onnxloop.limits import MOST_NODES
+from onnxloop.io.limits import MOST_NODES
 from onnxloop.passes.frames import group_frames
-from onnxloop.passes.frames_order import DATAFLOW_DOMAIN
+from onnxloop.passes.frames.order import DATAFLOW_DOMAIN
 from onnxloop_converters.blocks.model import OPSET
 from onnxloop_converters.blocks.table import blaming
 from onnxloop_converters.tensorflow.schema import attributes_of

@@ -11,8 +11,8 @@ from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 
 from onnxloop.errors import OnnxloopError, one_line
-from onnxloop.files import read_bytes
 from onnxloop.graph.ir import Graph, Node, Value
+from onnxloop.io.files import read_bytes
 from onnxloop.ops.table import UnknownError
 from onnxloop_converters.tensorflow.checkpoint import Checkpoint
 from onnxloop_converters.tensorflow.formats import Stored

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from onnxloop.graph.branch import branches_of, is_if
 from onnxloop.graph.ir import Graph, Value
 from onnxloop.graph.loop import Loop
 from onnxloop.ops.table import UnknownError
-from onnxloop.passes.known_branch import branches_of, is_if
 from onnxloop_converters.tensorflow.schema import array_of
 
 # Later calls see what these change, so they are needed, and unsupported, wherever an output reads their variable.

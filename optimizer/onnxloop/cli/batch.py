@@ -15,9 +15,9 @@ from rich.text import Text
 
 from onnxloop import api
 from onnxloop.cli import complain
+from onnxloop.driver.job import as_shown
 from onnxloop.errors import OnnxloopError, RejectedError, one_line, printable
-from onnxloop.files import writing_to
-from onnxloop.job import as_shown
+from onnxloop.io.files import writing_to
 from onnxloop.options import keywords_of
 from onnxloop.record import Result, Status
 from onnxloop.report import json_view, terminal

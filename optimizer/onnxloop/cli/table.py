@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from onnxloop.driver.shapes import read_shapes
 from onnxloop.errors import OnnxloopError
-from onnxloop.shapes import read_shapes
 
 
 @dataclass(frozen=True)

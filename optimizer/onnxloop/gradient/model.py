@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 import onnx
 import onnx.inliner
 
+from onnxloop.analysis.guessing import likely_equal
 from onnxloop.errors import OnnxloopError
 from onnxloop.gradient.checkpoints import run_in_blocks
 from onnxloop.gradient.paths import between, may_be_real
@@ -14,18 +15,17 @@ from onnxloop.graph.load import Model, standard_opset
 from onnxloop.graph.loop import Loop
 from onnxloop.graph.save import type_of
 from onnxloop.graph.symbolic import Symbol, as_atom
-from onnxloop.journal import Journal, Settings
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.infer import Axis, declare_inputs, infer_graph
 from onnxloop.ops.layout import windows
 from onnxloop.ops.recurrent import is_cell
 from onnxloop.ops.table import UnknownError, succeeds
-from onnxloop.passes.assumptions import Groups, merged, promise, promised
-from onnxloop.passes.cell_loops import replace_by_loops
-from onnxloop.passes.guessing import likely_equal
+from onnxloop.passes.journal import Journal, Settings
 from onnxloop.passes.pipeline import PASSES, Stage, all_passes, run_passes
 from onnxloop.passes.prepare import finish, prepare, raise_opset
+from onnxloop.passes.recurrences.cell_loops import replace_by_loops
 from onnxloop.passes.rewriting import Context, each_loop, sweep
+from onnxloop.passes.versions.assumptions import Groups, merged, promise, promised
 
 SUFFIX = ".grad"
 _CLEAN = {entry.name for entry in PASSES if entry.stage == Stage.CLEAN}

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
+from onnxloop.graph.branch import is_if
 from onnxloop.graph.ir import Node, Value
 from onnxloop.graph.loop import Loop
 from onnxloop.ops.table import operator_of
-from onnxloop.passes.known_branch import is_if
 
 _SHAPED_LIKE = ("RandomNormalLike", "RandomUniformLike", "Bernoulli")
 

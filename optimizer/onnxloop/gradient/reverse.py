@@ -8,6 +8,7 @@ from onnxloop.gradient.loops import reverse_loop
 from onnxloop.gradient.paths import between
 from onnxloop.gradient.saving import needs, recompute, require_tensor
 from onnxloop.gradient.sums import Parts, total
+from onnxloop.graph.branch import is_if
 from onnxloop.graph.ir import Graph, Node, Value
 from onnxloop.graph.loop import Loop
 from onnxloop.graph.order import ancestors
@@ -15,7 +16,6 @@ from onnxloop.ops.builder import Builder
 from onnxloop.ops.infer import infer
 from onnxloop.ops.table import UnknownError, is_pure, operator_of
 from onnxloop.ops.terms import Term
-from onnxloop.passes.known_branch import is_if
 
 OLDEST_OPSET = 16  # the first in which a scatter can add
 _BRANCHES = ("then_branch", "else_branch")

@@ -12,11 +12,11 @@ from onnxloop.graph.ir import TENSOR, Graph, Node, Value
 from onnxloop.graph.loop import Loop
 from onnxloop.graph.order import sort_nodes
 from onnxloop.graph.symbolic import at_most, estimate
-from onnxloop.journal import Settings
 from onnxloop.memory.liveness import bytes_of, saved_for
 from onnxloop.ops.products import Conv, Product
 from onnxloop.ops.table import UnknownError, is_pure, operator_of
-from onnxloop.passes.dead_code import remove_dead
+from onnxloop.passes.cleanup.dead_code import remove_dead
+from onnxloop.passes.journal import Settings
 from onnxloop.passes.rewriting import Context
 
 _SHORT_PRODUCT = 2  # terms in a sum that costs no more than elementwise work

@@ -15,8 +15,8 @@ from onnxloop.ops.infer import record
 from onnxloop.ops.layout import Reshaping, permutation
 from onnxloop.ops.table import axis_of, known_ints, operator_of
 from onnxloop.ops.terms import Part, Term
+from onnxloop.passes.loops.sequences import concatenated
 from onnxloop.passes.rewriting import size_of
-from onnxloop.passes.sequences import concatenated
 
 Later = Callable[[], Term]  # builds a tensor once the backward loop is in place
 _MOST_GROWTH = 16  # of the operands of one step over their sum; beyond this, stacking them costs too much

@@ -15,7 +15,7 @@ from olive.passes import Pass
 from olive.passes.pass_config import PassConfigParam
 
 from onnxloop import api
-from onnxloop.protos import names_of
+from onnxloop.graph.protos import names_of
 
 
 class OnnxLoop(Pass):

@@ -6,7 +6,7 @@ from google.protobuf.text_encoding import CEscape
 from onnx import ModelProto, TensorProto, ValueInfoProto
 
 from onnxloop.errors import OnnxloopError
-from onnxloop.protos import dims_of, names_of
+from onnxloop.graph.protos import dims_of, names_of
 
 _TYPES = {
     "FLOAT": "FP32",

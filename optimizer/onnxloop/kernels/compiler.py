@@ -8,22 +8,22 @@ from onnxloop.errors import OnnxloopError
 from onnxloop.graph.load import Model
 from onnxloop.graph.loop import Loop
 from onnxloop.graph.order import sort_nodes
-from onnxloop.journal import Entry, Journal, Settings
+from onnxloop.kernels.build.targets import CUDA, TARGETS, host_target
+from onnxloop.kernels.build.toolchain import build_library, native_files
 from onnxloop.kernels.cpu.source import CpuFile
 from onnxloop.kernels.cuda.nvrtc import compile_images
 from onnxloop.kernels.cuda.operands import host_inputs, name_residents
 from onnxloop.kernels.cuda.source import CudaSource, cuda_source, embedded
-from onnxloop.kernels.fuse import fuse
-from onnxloop.kernels.groups import find_groups, gives_only_sizes, is_recurrent, stays_outside
 from onnxloop.kernels.ir import Program
-from onnxloop.kernels.lower import lower
-from onnxloop.kernels.outline import Region, mark, outline, results_of
-from onnxloop.kernels.targets import CUDA, TARGETS, host_target
-from onnxloop.kernels.toolchain import build_library, native_files
+from onnxloop.kernels.lower.groups import find_groups, gives_only_sizes, is_recurrent, stays_outside
+from onnxloop.kernels.lower.operators import lower
+from onnxloop.kernels.lower.outline import Region, mark, outline, results_of
+from onnxloop.kernels.transforms.fuse import fuse
 from onnxloop.memory.scratch import write_size
 from onnxloop.ops.infer import infer_graph
 from onnxloop.ops.table import UnknownError
-from onnxloop.passes.lower_loops import lower_loops
+from onnxloop.passes.journal import Entry, Journal, Settings
+from onnxloop.passes.ort.lower_loops import lower_loops
 from onnxloop.passes.pipeline import rewritten, worth_writing
 from onnxloop.passes.prepare import KERNEL_DOMAIN
 from onnxloop.passes.rewriting import Context

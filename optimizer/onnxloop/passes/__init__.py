@@ -1,1 +1,1 @@
-"""The rewrites, one a file. `pipeline` orders them."""
+"""The rewrites, one a file. `pipeline` orders them, and `rewriting` has what a rule gets."""

@@ -10,55 +10,55 @@ import onnx
 from onnxloop.errors import OnnxloopError, one_line
 from onnxloop.graph.ir import Graph
 from onnxloop.graph.load import Model, standard_opset
-from onnxloop.journal import Entry, Journal, Settings
-from onnxloop.passes.accumulators import stack_accumulators
-from onnxloop.passes.assumptions import Assumptions
-from onnxloop.passes.batch_inputs import batch_inputs
-from onnxloop.passes.batch_outputs import batch_outputs
-from onnxloop.passes.block_body import OVER_BLOCKS
-from onnxloop.passes.blocks import BLOCKS, block_loops
-from onnxloop.passes.branches import simplify_branches, unswitch
-from onnxloop.passes.captures import release_captures
-from onnxloop.passes.carries import simplify_carries
-from onnxloop.passes.cell_steps import lift_cell_steps
-from onnxloop.passes.cells import recognize_cells
-from onnxloop.passes.common import share_common
-from onnxloop.passes.contractions import contract
-from onnxloop.passes.counters import count_steps
-from onnxloop.passes.cuda_cells import expand_cell
-from onnxloop.passes.cuda_operators import replace_missing_operator
-from onnxloop.passes.dead_code import remove_dead
-from onnxloop.passes.directions import join_directions
-from onnxloop.passes.float16 import widen_float16
-from onnxloop.passes.fold import fold
-from onnxloop.passes.gates import merge_gates
-from onnxloop.passes.hoist import hoist_invariants
-from onnxloop.passes.known_branch import take_known_branch
-from onnxloop.passes.known_carries import slice_known_carries
-from onnxloop.passes.last_values import finish_last_values
-from onnxloop.passes.linear_scans import scan_linear
-from onnxloop.passes.log_sums import expand_log_sums
-from onnxloop.passes.lower_loops import lower_loops
-from onnxloop.passes.masked_reads import read_masked_states
-from onnxloop.passes.merge_loops import merge_loops
-from onnxloop.passes.multiversion import Multiversioned, multiversion
-from onnxloop.passes.nests import flatten_nest
-from onnxloop.passes.order import order_nodes
+from onnxloop.passes.cleanup.branches import simplify_branches, unswitch
+from onnxloop.passes.cleanup.common import share_common
+from onnxloop.passes.cleanup.dead_code import remove_dead
+from onnxloop.passes.cleanup.float16 import widen_float16
+from onnxloop.passes.cleanup.fold import fold
+from onnxloop.passes.cleanup.known_branch import take_known_branch
+from onnxloop.passes.cleanup.simplify import simplify
+from onnxloop.passes.cleanup.speculate import speculate
+from onnxloop.passes.journal import Entry, Journal, Settings
+from onnxloop.passes.loops.accumulators import stack_accumulators
+from onnxloop.passes.loops.carries import simplify_carries
+from onnxloop.passes.loops.counters import count_steps
+from onnxloop.passes.loops.known_carries import slice_known_carries
+from onnxloop.passes.loops.nests import flatten_nest
+from onnxloop.passes.loops.reroll import reroll
+from onnxloop.passes.loops.rows import join_rows
+from onnxloop.passes.loops.sequences import flatten_sequences
+from onnxloop.passes.loops.slices import slice_inputs
+from onnxloop.passes.loops.unroll import unroll
+from onnxloop.passes.loops.widen import widen_carries
+from onnxloop.passes.motion.batch_inputs import batch_inputs
+from onnxloop.passes.motion.batch_outputs import batch_outputs
+from onnxloop.passes.motion.captures import release_captures
+from onnxloop.passes.motion.hoist import hoist_invariants
+from onnxloop.passes.motion.last_values import finish_last_values
+from onnxloop.passes.motion.sink import sink_producers
+from onnxloop.passes.motion.stacks import trim_stacks
+from onnxloop.passes.motion.strip import OVER_BLOCKS
+from onnxloop.passes.motion.strip_mining import BLOCKS, block_loops
+from onnxloop.passes.ort.cell_gates import merge_gates
+from onnxloop.passes.ort.contractions import contract
+from onnxloop.passes.ort.cuda_cells import expand_cell
+from onnxloop.passes.ort.cuda_operators import replace_missing_operator
+from onnxloop.passes.ort.log_sums import expand_log_sums
+from onnxloop.passes.ort.lower_loops import lower_loops
+from onnxloop.passes.ort.merge_loops import merge_loops
+from onnxloop.passes.ort.order import order_nodes
+from onnxloop.passes.ort.products import fold_into_product, merge_products, split_product
+from onnxloop.passes.ort.reshapes import cancel_reshapes
+from onnxloop.passes.ort.signs import absorb_negation
 from onnxloop.passes.prepare import OLDEST_OPSET, prepare
-from onnxloop.passes.reroll import reroll
-from onnxloop.passes.reshapes import cancel_reshapes
+from onnxloop.passes.recurrences.cell_steps import lift_cell_steps
+from onnxloop.passes.recurrences.cells import recognize_cells
+from onnxloop.passes.recurrences.directions import join_directions
+from onnxloop.passes.recurrences.linear_scans import scan_linear
+from onnxloop.passes.recurrences.masked_reads import read_masked_states
 from onnxloop.passes.rewriting import Context, GraphPass, each_loop, each_node
-from onnxloop.passes.rows import join_rows
-from onnxloop.passes.sequences import flatten_sequences
-from onnxloop.passes.signs import absorb_negation
-from onnxloop.passes.simplify import simplify
-from onnxloop.passes.sink import sink_producers
-from onnxloop.passes.slices import slice_inputs
-from onnxloop.passes.speculate import speculate
-from onnxloop.passes.stacks import trim_stacks
-from onnxloop.passes.unroll import unroll
-from onnxloop.passes.weights import fold_into_product, merge_products, split_product
-from onnxloop.passes.widen import widen_carries
+from onnxloop.passes.versions.assumptions import Assumptions
+from onnxloop.passes.versions.multiversion import Multiversioned, multiversion
 
 MOST_ROUNDS = 24  # per stage; real models settle in a handful
 PASS_GROUP = "onnxloop.passes"

@@ -6,13 +6,13 @@ import onnx.inliner
 
 from onnxloop.graph.ir import Constant, Graph, Node, Value, weight_of
 from onnxloop.graph.load import Model, load, standard_opset
+from onnxloop.graph.protos import nested_nodes
 from onnxloop.graph.save import save
 from onnxloop.ops.infer import declare_inputs
-from onnxloop.passes.assumptions import Assumptions, merged, promised
-from onnxloop.passes.lower_loops import lower_loops
-from onnxloop.passes.raise_loops import name_loops, raise_loops
+from onnxloop.passes.loops.raise_loops import name_loops, raise_loops
+from onnxloop.passes.ort.lower_loops import lower_loops
 from onnxloop.passes.rewriting import Context
-from onnxloop.protos import nested_nodes
+from onnxloop.passes.versions.assumptions import Assumptions, merged, promised
 
 KERNEL_DOMAIN = "onnxloop"
 OLDEST_OPSET = 11  # the first with Range, sequences and negative axes, which the rewrites need

@@ -7,11 +7,11 @@ from functools import wraps
 from onnxloop.graph.ir import Graph, Node, Value
 from onnxloop.graph.loop import Loop, enclosing_loop
 from onnxloop.graph.order import sort_nodes
+from onnxloop.graph.protos import GENERAL
 from onnxloop.graph.symbolic import estimate, product
-from onnxloop.journal import Entry, Settings
 from onnxloop.ops.builder import Branch, Builder
 from onnxloop.ops.infer import infer
-from onnxloop.protos import GENERAL
+from onnxloop.passes.journal import Entry, Settings
 
 
 @dataclass

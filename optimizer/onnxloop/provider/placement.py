@@ -13,8 +13,8 @@ import onnx.inliner
 from onnx import GraphProto, ModelProto, NodeProto, TypeProto, helper
 
 from onnxloop.graph.load import standard_opset
+from onnxloop.graph.protos import dims_of, fits_one_file, names_defined, names_of, names_read, subgraphs
 from onnxloop.ops.recurrent import GATES, PEEPHOLES
-from onnxloop.protos import dims_of, fits_one_file, names_defined, names_of, names_read, subgraphs
 from onnxloop.provider import table
 
 HOST, DEVICE = "cpu", "cuda"

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from xml.etree.ElementTree import Element
 
-from onnxloop.passes.history import Box
 from onnxloop.passes.pipeline import Stage, all_passes
+from onnxloop.record import Box
 from onnxloop.report.layout import Spot, arrange
 from onnxloop.report.markup import tag
 

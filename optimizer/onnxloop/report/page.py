@@ -7,9 +7,8 @@ from xml.etree.ElementTree import Element, tostring
 
 from rich.filesize import decimal
 
-from onnxloop.journal import Entry
-from onnxloop.passes.history import Box, LoopHistory
-from onnxloop.record import Result, Status
+from onnxloop.passes.journal import Entry
+from onnxloop.record import Box, LoopHistory, Result, Status
 from onnxloop.report import wording
 from onnxloop.report.drawing import FATES, draw, fate_after, fate_before
 from onnxloop.report.json_view import versions

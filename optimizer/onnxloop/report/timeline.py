@@ -5,7 +5,7 @@ from xml.etree.ElementTree import Element
 
 from rich.filesize import decimal
 
-from onnxloop.passes.footprint import Point
+from onnxloop.record import Point
 from onnxloop.report.markup import tag
 
 _WIDTH, _HEIGHT, _LEFT, _TOP, _FOOT, _MOST_BARS = 480, 130, 62, 8, 28, 240

@@ -5,10 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from rich.filesize import decimal
 
-from onnxloop.journal import Entry
-from onnxloop.passes.census import LoopFacts
-from onnxloop.passes.footprint import Footprint, Held
-from onnxloop.record import Check, Memory, Result, Timing
+from onnxloop.passes.journal import Entry
+from onnxloop.record import Check, Footprint, Held, LoopFacts, Memory, Result, Timing
 
 Line = tuple[str, str]  # a text and its style, which is the name of one in rich and of a class in the page
 Row = tuple[str, list[str]]

@@ -1,1 +1,1 @@
-"""Running models in ONNX Runtime: in a child process, on generated inputs, against the original."""
+"""Running models in ONNX Runtime: sessions, devices and prepared models."""

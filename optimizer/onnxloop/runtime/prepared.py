@@ -11,11 +11,10 @@ from typing import Any
 from onnx import ModelProto
 
 from onnxloop.errors import OnnxloopError, one_line
-from onnxloop.files import SCRATCH, library_path, save_to_run, writing_to
+from onnxloop.io.files import SCRATCH, library_path, save_to_run, writing_to
 from onnxloop.record import Check, Device, LeftOut
-from onnxloop.runtime.check import suits_optimizer
 from onnxloop.runtime.devices import BY_COPY
-from onnxloop.runtime.session import Feed, Program, open_session
+from onnxloop.runtime.session import Feed, Program, open_session, suits_optimizer
 
 _MODEL = Path("model.onnx")
 

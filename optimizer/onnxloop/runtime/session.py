@@ -6,12 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from onnx import ModelProto
+
 from onnxloop.errors import OnnxloopError
+from onnxloop.graph.protos import nested_nodes
 from onnxloop.runtime.devices import BY_COPY, CPU_PROVIDER, CUDA_PROVIDER, SETTING, require_card, require_cuda
 
 Feed = dict[str, Any]
 
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+
+MOST_NODES_TO_OPTIMIZE = 10_000  # ONNX Runtime's optimizer takes 10 s on 50,000 nodes
 
 
 @dataclass(frozen=True)
@@ -80,3 +85,7 @@ def race(runs: Sequence[Callable[[], object]], seconds: float, rounds: int = 3) 
         if time.perf_counter() > end:
             break
     return best
+
+
+def suits_optimizer(model: ModelProto) -> bool:
+    return sum(1 for _ in nested_nodes(model.graph.node)) <= MOST_NODES_TO_OPTIMIZE

@@ -8,7 +8,7 @@ from onnxloop.graph.symbolic import Dim, Symbol, at_most, estimate, product
 from onnxloop.kernels.cost import arithmetic, weight_bytes, weights_in, work
 from onnxloop.kernels.cpu.windows import slide_windows
 from onnxloop.kernels.ir import Block, Nest, Statement, Steps, Tile, accesses, buffer_of, extent, position_of, walk
-from onnxloop.kernels.tiling import Cut, alone, state_axes, tile
+from onnxloop.kernels.transforms.tiling import Cut, alone, state_axes, tile
 
 ROWS = 4  # that share each weight while it is in a register
 _LARGE_WEIGHTS = 3 * 2**18  # bytes that a second-level cache does not keep from step to step

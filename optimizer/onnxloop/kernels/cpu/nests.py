@@ -9,11 +9,7 @@ import numpy as np
 from onnxloop.graph import scalar
 from onnxloop.graph.scalar import BOOL, FLOAT16, Expr
 from onnxloop.graph.symbolic import Dim, Symbol, at_most, exact_quotient, slope, substitute
-from onnxloop.kernels.cost import TRANSCENDENTAL, cost_of, counters_of
-from onnxloop.kernels.cpu.schedule import Plan, Registers
-from onnxloop.kernels.cpu.vectors import has_vector_form, is_contiguous, operand_type
-from onnxloop.kernels.ir import Nest, address_of, buffer_of, extent, position_of
-from onnxloop.kernels.render import (
+from onnxloop.kernels.codegen.render import (
     INFIX,
     Renderer,
     c_type,
@@ -24,6 +20,10 @@ from onnxloop.kernels.render import (
     phases,
     starts_from_first,
 )
+from onnxloop.kernels.cost import TRANSCENDENTAL, cost_of, counters_of
+from onnxloop.kernels.cpu.schedule import Plan, Registers
+from onnxloop.kernels.cpu.vectors import has_vector_form, is_contiguous, operand_type
+from onnxloop.kernels.ir import Nest, address_of, buffer_of, extent, position_of
 
 _SHORT = 8  # loops up to this length are left to the C compiler to unroll
 

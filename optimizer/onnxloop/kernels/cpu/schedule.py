@@ -7,12 +7,12 @@ from typing import NamedTuple
 from onnxloop.graph import scalar
 from onnxloop.graph.scalar import Expr
 from onnxloop.graph.symbolic import LARGEST_SIZE, Symbol, ceildiv, estimate, interval
+from onnxloop.kernels.build.targets import Variant
 from onnxloop.kernels.cost import TRANSCENDENTAL, arithmetic, cost_of, counters_of
 from onnxloop.kernels.cpu.blocking import block_for_cpu
 from onnxloop.kernels.cpu.vectors import Choice, choose_vectors, is_contiguous
 from onnxloop.kernels.ir import Nest, Program, Statement, extent
-from onnxloop.kernels.packing import Digit, Packer, split, whole
-from onnxloop.kernels.targets import Variant
+from onnxloop.kernels.transforms.packing import Digit, Packer, split, whole
 
 _CHAINS = 8  # independent accumulators that keep the multipliers busy
 _LONG_BODY = 100

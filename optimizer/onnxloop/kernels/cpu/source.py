@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 
 from onnxloop.graph.symbolic import Dim, estimate, maximum, symbols
+from onnxloop.kernels.build.targets import Variant
+from onnxloop.kernels.codegen.entry import ALIGNMENT, Host, describe, packed_offsets, table
 from onnxloop.kernels.cost import work
 from onnxloop.kernels.cpu.nests import NestRenderer
 from onnxloop.kernels.cpu.schedule import schedule
-from onnxloop.kernels.entry import ALIGNMENT, Host, describe, packed_offsets, table
 from onnxloop.kernels.ir import Block, Buffer, Nest, Program, Role, Statement, Symbol, Tile, extent, walk
-from onnxloop.kernels.targets import Variant
-from onnxloop.kernels.tiling import homes
+from onnxloop.kernels.transforms.tiling import homes
 from onnxloop.memory.liveness import spans
 
 _STACK_BYTES = 2**15  # for each function's small buffers, which the C compiler may keep in registers

@@ -24,7 +24,7 @@ from onnxloop.kernels.ir import (
     walk,
     with_trips,
 )
-from onnxloop.kernels.packing import is_packable
+from onnxloop.kernels.transforms.packing import is_packable
 from onnxloop.ops.table import replaced
 
 _ANY = {"add", "sub", "mul", "neg", "abs", "min", "max", "lt", "le", "eq", "select", "reduce", "load"}

@@ -29,7 +29,7 @@ from onnxloop.kernels.ir import (
     span,
     walk,
 )
-from onnxloop.kernels.tiling import alone
+from onnxloop.kernels.transforms.tiling import alone
 from onnxloop.ops.table import replaced
 
 _STEPS = 48  # of a block, for a loop that has none yet

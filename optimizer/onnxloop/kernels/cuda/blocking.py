@@ -18,7 +18,7 @@ from onnxloop.kernels.ir import (
     buffers_in,
     walk,
 )
-from onnxloop.kernels.tiling import Cut, enclosed, homes, state_axes, tile
+from onnxloop.kernels.transforms.tiling import Cut, enclosed, homes, state_axes, tile
 
 _THREAD_ELEMENTS = 400  # of private buffers; most are not live at once
 _THREAD_STATE = 64

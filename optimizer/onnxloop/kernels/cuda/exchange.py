@@ -7,10 +7,10 @@ A half has a word for each block, and then all positions of the first value, of 
 from collections.abc import Iterator
 
 from onnxloop.graph.symbolic import Dim, at_most, product
+from onnxloop.kernels.codegen.render import Renderer
 from onnxloop.kernels.cuda.blocking import Team
 from onnxloop.kernels.cuda.mapping import Exchange
 from onnxloop.kernels.ir import Nest, extent
-from onnxloop.kernels.render import Renderer
 
 
 class Turn:

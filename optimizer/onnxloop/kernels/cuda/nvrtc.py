@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from onnxloop.errors import OnnxloopError, one_line
-from onnxloop.kernels.toolchain import cached, native_files
+from onnxloop.kernels.build.toolchain import cached, native_files
 
 CAPABILITIES = (75, 80, 90, 100, 120)  # machine code also serves the later cards of its major version
 _PTX_CAPABILITY = 90  # any other card from there on compiles this one's PTX

@@ -6,9 +6,9 @@ from itertools import count
 
 from onnx import ModelProto
 
+from onnxloop.graph.protos import names_defined, names_of, names_read, nested_graphs, nested_nodes
 from onnxloop.kernels.ir import Program
 from onnxloop.passes.prepare import KERNEL_DOMAIN
-from onnxloop.protos import names_defined, names_of, names_read, nested_graphs, nested_nodes
 from onnxloop.provider.placement import host_made_inputs
 
 RESIDENT = "onnxloop.resident."  # then the number of readers; see resident.c

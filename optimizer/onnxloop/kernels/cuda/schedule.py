@@ -25,8 +25,8 @@ from onnxloop.kernels.ir import (
     redirect,
     walk,
 )
-from onnxloop.kernels.packing import Digit, Packer, is_packable, split, whole
-from onnxloop.kernels.tiling import homes
+from onnxloop.kernels.transforms.packing import Digit, Packer, is_packable, split, whole
+from onnxloop.kernels.transforms.tiling import homes
 
 # What each thread takes of a product outside loops.
 _ROWS, _COLUMNS = 4, 4

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxloop.graph.symbolic import Symbol, ceildiv, minimum, product, symbols
+from onnxloop.kernels.codegen.entry import Host, describe, table
 from onnxloop.kernels.cuda.blocking import ONE_THREAD, WHOLE_GRID, chain
 from onnxloop.kernels.cuda.device import Launch, Status
 from onnxloop.kernels.cuda.nvrtc import Image
 from onnxloop.kernels.cuda.operands import HostInputs
 from onnxloop.kernels.cuda.schedule import schedule
-from onnxloop.kernels.entry import Host, describe, table
 from onnxloop.kernels.ir import Block, Branch, Buffer, Check, Program, Role, Statement, Steps, Tile, extent, walk
-from onnxloop.kernels.tiling import homes
+from onnxloop.kernels.transforms.tiling import homes
 
 _MOST_BLOCKS = 1024  # that get memory of their own
 

@@ -1,0 +1,24 @@
+"""When two nodes compute the same function."""
+
+import hashlib
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import onnx
+
+from onnxloop.graph.ir import Node
+
+
+def frozen(attribute: Any) -> Hashable:
+    if isinstance(attribute, onnx.AttributeProto):
+        return attribute.SerializeToString()
+    if isinstance(attribute, np.ndarray):
+        return attribute.dtype, attribute.shape, hashlib.sha256(attribute.tobytes()).digest()
+    return tuple(attribute) if isinstance(attribute, list) else attribute
+
+
+def signature(node: Node) -> Hashable:
+    """Equal for nodes without bodies that compute the same function of their inputs."""
+    attrs = tuple(sorted((name, frozen(value)) for name, value in node.attrs.items()))
+    return node.domain, node.op, attrs, tuple(map(bool, node.outputs))

@@ -1,0 +1,1 @@
+"""Model files, their external data, and the limits on both."""

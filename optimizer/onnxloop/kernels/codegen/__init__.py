@@ -1,0 +1,1 @@
+"""Printing the kernel IR as C."""

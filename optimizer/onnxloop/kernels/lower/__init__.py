@@ -1,0 +1,1 @@
+"""From the graph to the kernel IR: fusion groups, their statements, and the calls that replace them."""

@@ -1,0 +1,230 @@
+"""Finds fusion groups: maximal runs of nodes that one kernel can replace without creating a cycle."""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+from onnxloop.graph.ir import TENSOR, Graph, Node, Value, Weight, is_plain
+from onnxloop.graph.loop import Loop, enclosing_loop
+from onnxloop.graph.symbolic import as_atom, at_most, symbols
+from onnxloop.kernels.lower import cells
+from onnxloop.ops.elements import rehearse
+from onnxloop.ops.recurrent import is_cell
+from onnxloop.ops.table import OPERATORS, UnknownError, operator_of
+from onnxloop.passes.journal import Entry
+from onnxloop.passes.rewriting import Context
+
+_FEWEST_OPERATORS = 3  # in a group without a loop
+_MOST_NODES = 1500  # beyond this, compiling takes minutes
+_MOST_CHAINED_LOOPS = 8  # in one kernel: the time to compile it grows with the square of their number
+_LONGEST_GROUP, _PIECE = 256, 32  # nodes outside its loops, for the same reason; a longer group is cut into pieces
+_MOST_FUSED = 512  # nodes in all the different groups without a loop; each takes some 10 ms to compile
+_LARGEST_WEIGHTS = 2**18  # elements of a product outside a loop; ONNX Runtime blocks larger ones for the cache
+_VIEWS = ("Identity", "Squeeze", "Transpose", "Unsqueeze")
+_PRODUCTS = ("Conv", "Einsum", "Gemm", "MatMul")
+
+
+class Obstacle(NamedTuple):
+    node: Node
+    reason: str
+
+
+def is_size(value: Value) -> bool:
+    """Whether it is integer arithmetic on sizes, which a kernel knows without computing it."""
+    if value.dims is None or value.dtype.kind != "i":
+        return False
+    origin = None if value.item is None else getattr(as_atom(value.item), "origin", None)
+    return origin is None or origin[0] is not value
+
+
+def gives_only_sizes(node: Node) -> bool:
+    return all(map(is_size, filter(None, node.outputs)))
+
+
+def obstacle(node: Node) -> Obstacle | None:
+    """The first node, at any depth, that keeps `node` out of a kernel."""
+    inner = sorted(node.walk(), key=lambda part: bool(part.bodies))  # a cause comes before the loop that it unsettles
+    if len(inner) > _MOST_NODES:
+        return Obstacle(node, f"it has more than {_MOST_NODES} nodes")
+    try:
+        for part in inner:
+            _require_formula(part)
+        for part in inner:
+            _require_fixed_sizes(part, node)
+    except UnknownError as error:
+        return Obstacle(part, str(error))
+    return None
+
+
+def _require_formula(node: Node) -> None:
+    if not (node.bodies or is_cell(node) or (node.op in OPERATORS and not node.domain)):
+        raise UnknownError(f"kernels have no {node.op}")
+    for value in filter(None, [*node.inputs, *node.outputs, *(v for body in node.bodies for v in body.outputs)]):
+        if value.type != TENSOR or value.shape is None or not is_plain(value.dtype):
+            raise UnknownError(f"'{value.name}' is not a numeric tensor of known rank")
+    if isinstance(node, Loop):
+        if changing := [carry.current for carry in node.carries if not node.keeps_shape(carry)]:
+            raise UnknownError(f"the shape of '{changing[0].name}' may change from step to step")
+    elif node.bodies and (node.op != "If" or node.domain):
+        raise UnknownError(f"kernels have no {node.op} of this form")
+    elif is_cell(node):
+        cells.activations(node)
+    elif not node.bodies:
+        rehearse(node)
+
+
+def _require_fixed_sizes(node: Node, root: Node) -> None:
+    """All memory is set aside before the kernel starts, except for the rows of a loop with an early exit."""
+    for value in filter(None, node.outputs):
+        for symbol in symbols(*value.shape):
+            origin = symbol.origin[0]
+            inside = origin.producer is root or any(body.defines(origin) for body in root.bodies)
+            if inside and not (node is root and isinstance(root, Loop) and symbol is root.count_symbol):
+                raise UnknownError(f"the shape of '{value.name}' depends on data or on the step")
+
+
+def is_recurrent(node: Node) -> bool:
+    return isinstance(node, Loop) or is_cell(node)
+
+
+def _has_loop(group: list[Node]) -> bool:
+    return any(is_recurrent(part) for node in group for part in node.walk())
+
+
+def _is_heavy(node: Node, in_loop: bool) -> bool:
+    """Whether it is a product that ONNX Runtime does at least as well on its own."""
+    if node.bodies:
+        inner = (part for body in node.bodies for part in body.live_nodes())
+        return not isinstance(node, Loop) and any(_is_heavy(part, in_loop) for part in inner)
+    if node.op not in _PRODUCTS:
+        return False
+    if node.op == "Conv":
+        return node.inputs[1].shape[1] != 1 or node.inputs[1].rank != 3
+    if weights := [value for value in node.inputs[:2] if isinstance(value, Weight)]:
+        return weights[0].size > _LARGEST_WEIGHTS * (4 if in_loop else 1)
+    return not in_loop and not at_most(operator_of(node).work(node), 16)
+
+
+def stays_outside(node: Node) -> bool:
+    """Whether ONNX Runtime runs the node if it stands outside all loops."""
+    return not gives_only_sizes(node) and (_is_heavy(node, False) or bool(obstacle(node)))
+
+
+def find_groups(graph: Graph, context: Context) -> list[list[Node]]:
+    """The groups of `graph` in order, then those in the bodies of the nodes that stay."""
+    groups = _all_groups(graph, context)
+    plain = {
+        group[0]: (enclosing_loop(group[0].graph) is None, _form(group)) for group in groups if not _has_loop(group)
+    }
+    counts, room, chosen = Counter(plain.values()), _MOST_FUSED, set()
+    for kind in sorted(counts, key=lambda kind: (kind[0], -counts[kind], -len(kind[1]))):  # those that run most often
+        if len(kind[1]) <= room:
+            chosen.add(kind)
+            room -= len(kind[1])
+    if left := [first for first, kind in plain.items() if kind not in chosen]:
+        context.declined(left[0], f"{len(left)} more groups without a loop would take too long to compile")
+    return [group for group in groups if group[0] not in plain or plain[group[0]] in chosen]
+
+
+def _form(group: list[Node]) -> tuple[object, ...]:
+    """Groups of one form, as in the layers of a transformer, share a kernel."""
+    return tuple((part.op, part.output.shape) for node in group for part in node.walk())
+
+
+def _all_groups(graph: Graph, context: Context) -> list[list[Node]]:
+    blocked = cache(obstacle)
+    in_loop = enclosing_loop(graph) is not None
+
+    def fits(node: Node) -> bool:
+        return not gives_only_sizes(node) and not blocked(node)
+
+    def light(node: Node) -> bool:
+        return fits(node) and not _is_heavy(node, in_loop)
+
+    groups = _components(graph, light)
+    if not in_loop:  # products only gain from a kernel next to a loop
+        stay = {n for group in groups if not _has_loop(group) for n in group if _has_product(n)}
+        groups = _components(graph, lambda node: node not in stay and light(node)) if stay else groups
+    groups = [group for group in groups if _pays(group, context)]
+    taken = {node for group in groups for node in group}
+    for node in graph.live_nodes():
+        if node not in taken:
+            if is_recurrent(node) and (found := blocked(node)):
+                loop = node.name if isinstance(node, Loop) else ""
+                context.entries.append(Entry(context.name, False, loop, str(found.node), found.reason))
+            for body in node.bodies if isinstance(node, Loop) or node.op == "If" else ():
+                groups += _all_groups(body, context)
+    return groups
+
+
+def _has_product(node: Node) -> bool:
+    return any(part.op in _PRODUCTS for part in node.walk())
+
+
+def _pays(group: list[Node], context: Context) -> bool:
+    if sum(len(node.walk()) for node in group) > 2 * _MOST_NODES:
+        context.declined(group[0], f"its group has more than {2 * _MOST_NODES} nodes")
+        return False
+    if _has_loop(group):
+        return True
+    if enclosing_loop(group[0].graph):
+        return len(group) >= _FEWEST_OPERATORS
+    neighbours = [value.producer for node in group for value in node.inputs]
+    neighbours += [user for node in group for value in node.outputs for user in value.users]
+    if any(
+        isinstance(node, Node) and node.op in ("Conv", "ConvTranspose", "BatchNormalization") for node in neighbours
+    ):
+        return False  # ONNX Runtime fuses these itself, in a layout of its own
+    return sum(not operator_of(node).moves_data_only for node in group) >= _FEWEST_OPERATORS
+
+
+def _components(graph: Graph, eligible: Callable[[Node], bool]) -> list[list[Node]]:
+    """A path that leaves the eligible nodes and comes back raises the level; groups are connected and of one level."""
+    nodes = graph.live_nodes()
+    members = {node for node in nodes if eligible(node)}
+    joins: dict[Node, list[Node]] = {}  # the producers that may share a kernel with the node
+    level: dict[Node, int] = {}
+    loops: dict[Node, int] = {}  # on the longest path up to and including the node
+    for node in nodes:
+        producers = [value.producer for value in node.reads() if value.producer in level]
+        sized_by = _size_sources(node) if node in members else set()
+        loops[node] = is_recurrent(node) + max((loops[p] for p in producers), default=0)
+        near = [p for p in producers if loops[p] // _MOST_CHAINED_LOOPS == loops[node] // _MOST_CHAINED_LOOPS]
+        joins[node] = [p for p in near if p in members and node in members and p not in sized_by]
+        raised = [level[p] + (node in members and p not in joins[node]) for p in [*producers, *sized_by] if p in level]
+        level[node] = max([*raised, 0 if node in members else -1])
+    for node in reversed(nodes):  # views and fills go to where they are read
+        users = [user for value in node.outputs for user in value.users]
+        joined = [level[user] for user in users if isinstance(user, Node) and node in joins.get(user, ())]
+        if operator_of(node).moves_data_only and joined and len(joined) == len(users):
+            level[node] = min(joined)
+    leader = {node: node for node in members}
+
+    def find(node: Node) -> Node:
+        while leader[node] is not node:
+            leader[node] = node = leader[leader[node]]
+        return node
+
+    for node in nodes:
+        for producer in joins[node]:
+            if level[producer] == level[node]:
+                leader[find(node)] = find(producer)
+    groups: dict[Node, list[Node]] = {}
+    for node in nodes:
+        if node in members:
+            groups.setdefault(find(node), []).append(node)
+    return [piece for group in sorted(groups.values(), key=lambda group: level[group[0]]) for piece in _cut(group)]
+
+
+def _cut(group: list[Node]) -> list[list[Node]]:
+    return [group] if len(group) <= _LONGEST_GROUP else [group[at : at + _PIECE] for at in range(0, len(group), _PIECE)]
+
+
+def _size_sources(node: Node) -> set[Node]:
+    """The nodes whose results decide the shapes that `node` works with."""
+    if node.op in _VIEWS:  # they need no memory, so their sizes may become known late
+        return set()
+    values = (value for part in node.walk() for value in (*part.inputs, *part.outputs) if value)
+    origins = (symbol.origin[0] for value in values for symbol in symbols(*value.shape))
+    return {origin.producer for origin in origins if origin.producer and origin.producer is not node}

@@ -1,0 +1,252 @@
+"""Nodes to a program: one nest for each result, straight from the operators' formulas. Layout operators become
+index arithmetic here; `fuse` joins the rest."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxloop.graph import scalar
+from onnxloop.graph.ir import Constant, Graph, Node, Value
+from onnxloop.graph.loop import UNLIMITED, Loop
+from onnxloop.graph.scalar import BOOL, TRUE, Expr, index, working_type
+from onnxloop.graph.symbolic import Dim, Shape, Symbol, as_atom, maximum, minimum, slope, symbols, within
+from onnxloop.kernels.ir import (
+    CAPACITY,
+    NEEDS_CAPACITY,
+    Block,
+    Branch,
+    Buffer,
+    Check,
+    Nest,
+    Program,
+    Role,
+    Statement,
+    Steps,
+    buffers_in,
+    span,
+)
+from onnxloop.kernels.lower import cells
+from onnxloop.ops.layout import Reshaping, reshaped_position
+from onnxloop.ops.recurrent import is_cell
+from onnxloop.ops.table import Reader, UnknownError, operator_of, replaced
+
+
+class Lowered(NamedTuple):
+    program: Program
+    inputs: list[Value]  # one for each of the program's
+
+
+def lower(nodes: Sequence[Node], results: Sequence[Value]) -> Lowered:
+    lowering = Lowering()
+    outputs = tuple(Buffer("output", value.dtype, value.shape, Role.OUTPUT) for value in results)
+    with lowering.block() as body:
+        for node in nodes:
+            lowering.node(node)
+        for buffer, value in zip(outputs, results, strict=True):
+            lowering.fill(buffer, lowering.read(value))
+    return lowering.finish(tuple(body), outputs)
+
+
+def is_affine(positions: Sequence[Dim], axes: Sequence[Symbol]) -> bool:
+    return all(slope(i, axis) is not None for i in positions for axis in axes)
+
+
+class Lowering:
+    """The `Tensors` on which formulas emit statements."""
+
+    def __init__(self) -> None:
+        self.statements: list[Statement] = []
+        self.readers: dict[Value, Reader] = {}
+        self.external: dict[Value, Buffer] = {}
+        self.data: dict[Symbol, Dim] = {}  # integers that the kernel computes, as lookups
+        self.hint = "copy"
+
+    @contextmanager
+    def block(self) -> Iterator[list[Statement]]:
+        outer, self.statements = self.statements, []
+        yield self.statements
+        self.statements = outer
+
+    def emit(self, statement: Statement) -> None:
+        self.statements.append(statement.substituted(self.data) if self.data else statement)
+
+    def fill(self, buffer: Buffer, element: Reader) -> None:
+        self.copy(buffer.shape, buffer, element)
+
+    def copy(self, shape: Shape, target: Reader, element: Reader) -> None:
+        if 0 not in shape:
+            axes, at = span(shape)
+            self.emit(Nest(axes, (target(at),), (element(at),)))
+
+    def state(self, dtype: np.dtype, shape: Shape, initial: Reader) -> Buffer:
+        self.fill(buffer := Buffer("state", dtype, shape, Role.STATE), initial)
+        return buffer
+
+    def commit(self, updates: Sequence[tuple[Buffer, Reader]]) -> None:
+        """Give states their next values, all at once."""
+        staged = [self.stage(state.dtype, state.shape, element) for state, element in updates]
+        for (state, _), element in zip(updates, staged, strict=True):
+            self.fill(state, element)
+
+    def read(self, value: Value) -> Reader:
+        def element(at: Shape) -> Expr:
+            if (content := value.content) is not None and content.size:
+                if len(set(content.flat)) == 1:
+                    known = content.flat[0]
+                else:
+                    inside = all(isinstance(i, int) and 0 <= i < n for i, n in zip(at, content.shape, strict=True))
+                    known = content[at] if inside else None  # type: ignore[index]
+                if known is not None and known.symbols.isdisjoint(self.data):
+                    return known
+            return (self.readers.get(value) or self._input(value))(at)
+
+        return element
+
+    def stage(self, dtype: np.dtype, shape: Shape, element: Reader) -> Reader:
+        self.fill(buffer := Buffer(self.hint, working_type(dtype), shape), element)
+        return buffer
+
+    def join(self, dtype: np.dtype, shape: Shape, axis: int, parts: Sequence[tuple[Dim, Reader]]) -> Reader:
+        buffer = Buffer(self.hint, working_type(dtype), shape)
+        starts = [sum(size for size, _ in parts[:position]) for position in range(len(parts))]
+
+        def shifted(read: Reader, offset: Dim, at: Shape) -> Expr:
+            return read(replaced(at, axis, at[axis] + offset))
+
+        def element(at: Shape) -> Expr:
+            for start, (size, read) in zip(starts, parts, strict=True):
+                if within(at[axis] - start, size):
+                    return shifted(read, -start, at)
+            return buffer(at)
+
+        for start, (size, read) in zip(starts, parts, strict=True):
+            self.copy(replaced(shape, axis, size), partial(shifted, buffer, start), read)
+        return element
+
+    def scatter(self, base: Value, shape: Shape, target: Callable[[Shape], Shape], update: Reader, op: str) -> Reader:
+        self.fill(buffer := Buffer(self.hint, working_type(base.dtype), base.shape), self.read(base))
+        axes, at = span(shape)
+        place = target(at)
+        op = {"add": "or", "mul": "and", "max": "or", "min": "and"}.get(op, op) if base.dtype == BOOL else op
+        value = scalar.apply(op, buffer(place), update(at)) if op else update(at)
+        self.emit(Nest(axes, (buffer(place),), (value,), tuple(axis for axis in axes if axis.dim not in place)))
+        return buffer
+
+    def require(self, shape: Shape, holds: Reader, message: str) -> None:
+        axes, at = span(shape)
+        if 0 not in shape and (condition := holds(at)) is not TRUE:
+            self.emit(Check(axes, condition, message))
+
+    def node(self, node: Node) -> None:
+        readers: Sequence[Reader]
+        if isinstance(node, Loop):
+            readers = self._loop(node)
+        elif node.bodies:
+            readers = self._branch(node)
+        else:
+            self.hint = node.op.lower()
+            readers = cells.formula(node, self) if is_cell(node) else self._operator(node)
+        for value, read in zip(node.outputs, readers, strict=False):
+            if value:
+                self._define(value, read)
+
+    def _define(self, value: Value, read: Reader) -> None:
+        self.readers[value] = read
+        symbol = None if value.item is None else as_atom(value.item)
+        if isinstance(symbol, Symbol) and symbol.span and symbol.origin[0] is value:
+            self.data[symbol] = scalar.as_dim(scalar.substitute(read((0,) * value.rank), self.data))
+
+    def _operator(self, node: Node) -> list[Reader]:
+        readers = zip(node.outputs, operator_of(node).formula(node, self), strict=False)
+        return [self._result(node, value, read) if value else read for value, read in readers]
+
+    def _result(self, node: Node, value: Value, read: Reader) -> Reader:
+        operator = operator_of(node)
+        axes, at = span(value.shape)
+        if operator.moves_data_only and is_affine(read(at).dims, axes):
+            return read
+        if isinstance(operator, Reshaping):  # joining axes is plain arithmetic when seen from the source
+            source, buffer = node.inputs[0], Buffer(self.hint, working_type(value.dtype), value.shape)
+            axes, at = span(source.shape)
+            if is_affine(reshaped_position(at, source.shape, value.shape), axes):
+                self.copy(
+                    source.shape, lambda at: buffer(reshaped_position(at, source.shape, value.shape)), self.read(source)
+                )
+                return buffer
+        return self.stage(value.dtype, value.shape, read)
+
+    def _body(self, graph: Graph) -> None:
+        for node in graph.live_nodes():
+            self.node(node)
+        self.hint = "next"
+
+    def _branch(self, node: Node) -> list[Reader]:
+        results = [Buffer("chosen", value.dtype, value.shape) for value in node.outputs]
+        blocks = []
+        for graph in node.attrs["then_branch"], node.attrs["else_branch"]:
+            with self.block() as block:
+                self._body(graph)
+                for buffer, value in zip(results, graph.outputs, strict=True):
+                    self.fill(buffer, self.read(value))
+            blocks.append(tuple(block))
+        self.emit(Branch(self.read(node.inputs[0])((0,) * node.inputs[0].rank), *blocks))
+        return [*results]
+
+    def _loop(self, loop: Loop) -> list[Reader]:
+        step, limit = loop.step_symbol.dim, loop.limit.item
+        assert limit is not None
+        carries = [(carry.current, carry.initial, carry.next) for carry in loop.carries]
+        states = [self.state(current.dtype, current.shape, self.read(initial)) for current, initial, _ in carries]
+        updates: list[tuple[Buffer, Reader]] = []
+        for state, (current, _, following) in zip(states, carries, strict=True):
+            self._define(current, state)
+            updates.append((state, self.read(following)))
+        rows, going, count = loop.trips, TRUE, None
+        if not loop.counted:
+            flag = self.state(BOOL, (), self.read(loop.condition))
+            updates.append((flag, self.read(loop.proceed)))
+            rows, going, count = CAPACITY.dim, flag(()), loop.count_symbol
+            if limit != UNLIMITED and symbols(limit).isdisjoint(self.data):
+                rows = minimum(maximum(limit, 0), rows)
+        stacks = [Buffer("rows", element.dtype, (rows, *element.shape)) for element, _ in loop.stacks]
+        with self.block() as body:
+            if count and stacks:
+                self.require((), lambda _: index(step) < index(CAPACITY.dim), NEEDS_CAPACITY)
+            for source, element in loop.slices:
+                self._define(element, partial(_row, self.read(source), step))
+            self._body(loop.body)
+            for stack, (element, _) in zip(stacks, loop.stacks, strict=True):
+                self.copy(element.shape, partial(_row, stack, step), self.read(element))
+            self.commit(updates)
+        self.emit(Steps(loop.step_symbol, index(limit if count else loop.trips), tuple(body), going, count))
+        return [lambda _: index(loop.trips), *states, *stacks]
+
+    def _input(self, value: Value) -> Buffer:
+        if value not in self.external:
+            hint, role = ("weight", Role.WEIGHT) if isinstance(value, Constant) else ("input", Role.INPUT)
+            self.external[value] = Buffer(hint, value.dtype, value.shape, role)
+        return self.external[value]
+
+    def finish(self, body: Block, outputs: tuple[Buffer, ...]) -> Lowered:
+        """Find an input to read each size from."""
+        used = buffers_in(body)
+        inputs = [value for value, buffer in self.external.items() if buffer in used]
+        # No statement writes an empty output, yet its sizes are needed. This comparison cannot be folded away.
+        needs = (Check((), index(size) < index(CAPACITY.dim), "") for buffer in outputs for size in buffer.shape)
+        whole = Branch(TRUE, (*body, *needs), ())
+        sizes: dict[Symbol, tuple[int, int | None]] = {}
+        for symbol in sorted(whole.symbols - {CAPACITY}, key=lambda symbol: symbol.key):
+            holders = [(value, value.shape.index(symbol.dim)) for value in inputs if symbol.dim in value.shape]
+            value, axis = holders[0] if holders else symbol.origin
+            if value in self.readers or not value.exists or value.dtype is None:
+                raise UnknownError("a size is only known inside the kernel")
+            inputs += [] if value in inputs else [value]
+            sizes[symbol] = inputs.index(value), axis
+        return Lowered(Program(tuple(map(self._input, inputs)), outputs, sizes, body), inputs)
+
+
+def _row(read: Reader, step: Dim, at: Shape) -> Expr:
+    return read((step, *at))

@@ -1,0 +1,1 @@
+"""Rewrites of the kernel IR that every device shares."""

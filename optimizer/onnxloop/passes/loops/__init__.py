@@ -1,0 +1,1 @@
+"""Raising and re-rolling loops, and their induction variables, carries, slices and stacks."""

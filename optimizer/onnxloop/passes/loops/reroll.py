@@ -1,0 +1,199 @@
+"""Steps that an exporter unrolled become a loop again; irregular first and last steps stay outside.
+
+h1 = f(h0, x[0]); h2 = f(h1, x[1]); ...   ->   loop { h = f(h, x[step]); stack h }
+loop(12) { h = f(f(f(h))) }               ->   loop(12) { loop(3) { h = f(h) } }, which `nests` makes one loop
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from onnxloop.analysis.affine import piece
+from onnxloop.analysis.periods import Periods, Run, demand_order
+from onnxloop.graph.ir import Graph, Node, Value, constant
+from onnxloop.graph.loop import Loop
+from onnxloop.graph.scalar import INT32, INT64
+from onnxloop.graph.symbolic import estimate
+from onnxloop.ops.builder import Builder
+from onnxloop.ops.infer import infer, infer_graph
+from onnxloop.ops.table import UnknownError, operator_of
+from onnxloop.passes.cleanup.float16 import widen
+from onnxloop.passes.loops.rows import stacked
+from onnxloop.passes.rewriting import Context, after, size_of
+
+_FEWEST_STEPS = 4
+_FEWEST_FAST_STEPS = 8  # with fewer, entering the loop costs more than it can save
+_STEP_COST = 32  # in small operators: next to this much work, what a loop adds to a step is noise
+_OPERATOR_ELEMENTS = 4096  # arithmetic that takes as long as starting an operator
+
+
+def reroll(graph: Graph, context: Context) -> None:
+    if context.settings.unroll:
+        return
+    if graph.parent is None:
+        infer_graph(graph)
+    nodes = graph.live_nodes()
+    for node in nodes:
+        for body in node.bodies:
+            reroll(body, context)
+    in_loop = isinstance(graph.parent, Loop)
+    runs = _runs(nodes, in_loop)
+    if 2 * _covered(runs) < len(nodes) and not in_loop:
+        other = demand_order(graph)
+        if _covered(more := _runs(other, in_loop)) > _covered(runs):
+            nodes, runs = other, more
+    if not runs or (graph.parent is None and widen(graph, context)):  # a carry would round what is float16
+        return
+    graph.nodes, done = [], 0
+    build = Builder(graph)
+    for run in runs:
+        for node in nodes[done : run.start]:
+            graph.append(node)
+        done = run.start
+        try:
+            done = _roll_if_worthwhile(nodes, run, build, context).end
+        except UnknownError as reason:
+            context.declined(nodes[run.start], str(reason))
+    graph.nodes += nodes[done:]
+
+
+def _runs(nodes: list[Node], in_loop: bool) -> list[Run]:
+    def computes(run: Run) -> bool:
+        step = nodes[run.start : run.start + run.period]
+        return any(not operator_of(node).moves_data_only and node.output.dims is None for node in step)
+
+    runs = Periods(nodes, 2 if in_loop else _FEWEST_STEPS).runs()
+    return [run for run in runs if computes(run) and (run.steps >= _FEWEST_STEPS or _covered([run]) == len(nodes))]
+
+
+def _covered(runs: list[Run]) -> int:
+    return sum(run.end - run.start for run in runs)
+
+
+def _roll_if_worthwhile(nodes: list[Node], run: Run, build: Builder, context: Context) -> Run:
+    settings, holder = context.settings, build.graph.parent
+    if isinstance(holder, Loop) and (_covered([run]) < len(nodes) or holder.slices or holder.stacks):
+        raise UnknownError("the repeated steps are only a part of what the loop does")
+    if isinstance(holder, Loop) and _reads_rows(nodes, run):
+        raise UnknownError("the repeated steps differ in what they read, so the two loops could not become one")
+    if not settings.small and not settings.for_kernels:
+        if _only_cuts_ranges(nodes, run):
+            raise UnknownError("the steps are independent and read ranges, which cannot be batched")
+        cost = sum(map(_cost, nodes[run.start : run.start + run.period]))
+        together = 1 if _reads_rows(nodes, run) else int(np.ceil(_STEP_COST / cost))
+        run = _coarser(run, together)
+        if run.steps < (2 if holder and together == 1 else _FEWEST_FAST_STEPS):
+            raise UnknownError("so few or so small steps run faster unrolled")
+    loop = _Roller(nodes, run, build).roll()
+    context.done(loop, f"re-rolled {run.steps} steps of {run.period} operators")
+    return run
+
+
+def _cost(node: Node) -> float:
+    return 1 + size_of(node.output) * estimate(operator_of(node).work(node)) / _OPERATOR_ELEMENTS
+
+
+def _only_cuts_ranges(nodes: list[Node], run: Run) -> bool:
+    """As the heads of an attention layer do; a loop over them would only add to their cost."""
+    if any(run.delay(slot, wire) for (slot, _), wire in run.wires.items()):
+        return False
+    pairs = zip(nodes[run.start : run.start + run.period], nodes[run.end - run.period : run.end], strict=True)
+    moving = [a.output for a, b in pairs if a.op == "Slice" and a.inputs[1] is not b.inputs[1]]
+    return any(not (cut := piece(value)) or value.shape[cut[1]] != 1 for value in moving)
+
+
+def _reads_rows(nodes: list[Node], run: Run) -> bool:
+    """Whether steps read different inputs, so that a loop can slice them and batch the work on them."""
+    first, last = nodes[run.start : run.start + run.period], nodes[run.end - run.period : run.end]
+    return any(
+        value is not last[slot].inputs[position] and (slot, position) not in run.wires
+        for slot, node in enumerate(first)
+        for position, value in enumerate(node.inputs)
+    )
+
+
+def _coarser(run: Run, together: int) -> Run:
+    """Several steps as one."""
+    wires = {
+        (slot + k * run.period, position): wire for k in range(together) for (slot, position), wire in run.wires.items()
+    }
+    return replace(run, period=run.period * together, steps=run.steps // together, wires=wires)
+
+
+class _Roller:
+    def __init__(self, nodes: list[Node], run: Run, build: Builder):
+        self.run, self.build = run, build
+        self.steps = [nodes[at : at + run.period] for at in range(run.start, run.end, run.period)]
+        self.loop = Loop(constant(run.steps), Graph(build.opset), f"rerolled_{nodes[run.start].output.name}")
+        self.loop.graph = build.graph
+        self.inside = Builder(self.loop.body)
+        self.copies: list[list[Value]] = []
+        self.carried: dict[tuple[int, int, tuple[Value, ...]], Value] = {}
+
+    def roll(self) -> Loop:
+        loop = self.loop
+        infer(loop)
+        for slot, node in enumerate(self.steps[0]):
+            inputs = [self._input(slot, position) for position in range(len(node.inputs))]
+            self.copies.append(self.inside.like(node, inputs))
+        for (slot, output, starts), current in self.carried.items():
+            loop.set_next(current, self.carried.get((slot, output, starts[:-1])) or self.copies[slot][output])
+        infer(loop)
+        for node, copies in zip(self.steps[0], self.copies, strict=True):
+            if [value.shape for value in node.outputs] != [value.shape for value in copies]:
+                loop.remove()
+                raise UnknownError("a loop could not prove the shapes of its step")
+        self._hand_over()
+        return loop
+
+    def _input(self, slot: int, position: int) -> Value:
+        values = [step[slot].inputs[position] for step in self.steps]
+        if wire := self.run.wires.get((slot, position)):
+            source, delay = (slot - wire[0]) % self.run.period, self.run.delay(slot, wire)
+            return self._carry(source, wire[1], tuple(values[:delay][::-1])) if delay else self.copies[source][wire[1]]
+        if all(value is values[0] for value in values):
+            return values[0]
+        if values[0].dtype in (INT32, INT64) and all(value.array is not None for value in values):
+            table = np.array([value.array for value in values])
+            strides = np.diff(table, axis=0)
+            if (strides == strides[0]).all():  # as a position, so that `slices` finds the rows that it selects
+                step = self.inside.cast(self.loop.index, table.dtype)
+                return self.inside.op("Add", self.inside.op("Mul", step, constant(strides[0], table.dtype)), values[0])
+        return self.loop.add_slice(stacked(values, self.build))
+
+    def _carry(self, slot: int, output: int, starts: tuple[Value, ...]) -> Value:
+        """The output of as many steps ago as there are `starts`, which stand in for it at first, latest first."""
+        if (key := (slot, output, starts)) not in self.carried:
+            if len(starts) > 1:
+                self._carry(slot, output, starts[:-1])
+            current = self.carried[key] = self.loop.add_carry(starts[-1]).current
+            current.dtype, current.shape = starts[-1].dtype, starts[-1].shape
+        return self.carried[key]
+
+    def _hand_over(self) -> None:
+        """Remove the steps, and give the loop's results to what read them."""
+        loop, build = self.loop, self.build
+        for step in self.steps:
+            for node in step:
+                node.remove()
+        rows: list[tuple[Value, Value, int]] = []
+        for slot, copies in enumerate(self.copies):
+            for output, copy in enumerate(copies):
+                values = [step[slot].outputs[output] for step in self.steps]
+                if any(value.users for value in values[:-1]):
+                    rows += [(value, loop.add_stack(copy), at) for at, value in enumerate(values) if value.users]
+                elif values[-1].users:
+                    values[-1].replace_with(self._last(copy))
+        after(loop, build)
+        taken = {value: build.op("Gather", stack, constant(at)) for value, stack, at in rows}
+        for user in dict.fromkeys(user for value in taken for user in value.users):  # once: a Concat reads them all
+            if isinstance(user, Node):
+                user.set_inputs(taken.get(value, value) for value in user.inputs)
+            else:
+                user.set_outputs(taken.get(value, value) for value in user.outputs)
+
+    def _last(self, value: Value) -> Value:
+        if not any(carry.next is value for carry in self.loop.carries):
+            unread = self.build.full(value.shape, 0, value.dtype)
+            self.loop.set_next(self.loop.add_carry(unread).current, value)
+        return next(carry.final for carry in self.loop.carries if carry.next is value)

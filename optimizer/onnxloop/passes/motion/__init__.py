@@ -1,0 +1,1 @@
+"""Work that crosses a loop's boundary: hoisting, sinking, batching and strip-mining."""

@@ -1,0 +1,76 @@
+"""Work that depends only on the step's inputs is done once, for all steps, before the loop.
+
+loop(slice x) { h = f(x @ W + h) }   ->   loop(slice x @ W) { h = f(row + h) }
+"""
+
+import math
+
+from onnxloop.graph.ir import Node, Value
+from onnxloop.graph.loop import Loop
+from onnxloop.graph.scalar import BOOL
+from onnxloop.graph.symbolic import Shape, at_most, symbols
+from onnxloop.ops.builder import Builder
+from onnxloop.passes.loops.slices import by_step
+from onnxloop.passes.motion.batching import obstacle, reads_weights, replay
+from onnxloop.passes.rewriting import Context, size_of
+
+_MOST_GROWTH = 8  # a result this much larger than its step's inputs costs more to store than to compute in cache
+LARGE_GROWTH = 4  # the same for a large result, next to which one more operator a step costs little
+_SMALL = 512  # elements a step
+
+
+def batch_inputs(loop: Loop, build: Builder, context: Context) -> None:
+    if not loop.counted:
+        return
+    rows = {part.element: part.source for part in loop.slices}
+    moved = []
+    blocks = {n.trips for n in loop.body.live_nodes() if isinstance(n, Loop) and n.slices and not at_most(n.trips, 8)}
+    for node in loop.body.live_nodes():
+        inner = [value for value in node.reads() if value.graph is loop.body]
+        if not inner or not all(value in rows or _counts_steps(loop, value) for value in inner):
+            continue
+        narrowed = node.op == "Cast" and node.output.item is not None and node.output.item != node.inputs[0].item
+        if not narrowed and all(value.dims and value.dtype.kind != "f" for value in node.outputs):
+            continue  # positions stay in the body, where what they are is known
+        if not blocks.isdisjoint(node.output.shape or ()):
+            context.declined(node, "it works on a whole block of inner steps already")
+            continue
+        flags = node.output.dtype == BOOL and len(node.output.shape or ()) == 1 and not context.settings.for_kernels
+        if reason := obstacle(loop, node) or (None if flags else _too_large(loop, node, inner)):
+            context.declined(node, reason)
+            continue
+        for value in inner:
+            if value not in rows:
+                rows[value] = _progression(loop, value, build)
+        replay(loop, node, rows, build)
+        moved.append(node)
+    for node in reversed(moved):
+        for value in node.outputs:
+            if value.users:
+                value.replace_with(loop.add_slice(rows[value]))
+        node.remove()
+        context.done(loop, "computed work on the inputs for all steps at once")
+
+
+def _counts_steps(loop: Loop, value: Value) -> bool:
+    return value.item is not None and value.dtype.kind == "i" and by_step(loop, value.item) is not None
+
+
+def _progression(loop: Loop, value: Value, build: Builder) -> Value:
+    steps = None if value.item is None else by_step(loop, value.item)
+    assert steps
+    return build.padded(build.cast(build.range(*steps, loop.trips), value.dtype), value.rank + 1)
+
+
+def is_large(shape: Shape) -> bool:
+    """Whether a step's value is large whatever its symbolic sizes are."""
+    return math.prod(size for size in shape if isinstance(size, int)) > _SMALL
+
+
+def _too_large(loop: Loop, node: Node, inner: list[Value]) -> str | None:
+    size, given, large = size_of(node.output), max(map(size_of, inner)), is_large(node.output.shape)
+    grows = size >= LARGE_GROWTH * given if large else size > _MOST_GROWTH * given
+    small = not large and not symbols(*node.output.shape)
+    if grows and not small and not reads_weights(loop, node) and node.op != "Gather":
+        return "storing it for all steps would cost more than computing it"
+    return None

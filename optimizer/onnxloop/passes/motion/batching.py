@@ -1,0 +1,53 @@
+"""Replays nodes of a body outside the loop, for all steps at once."""
+
+from collections.abc import Sequence
+
+from onnxloop.graph.ir import Node, Value
+from onnxloop.graph.loop import Loop
+from onnxloop.ops.builder import Builder
+from onnxloop.ops.failure import shapes_can_clash
+from onnxloop.ops.layout import Reshaping
+from onnxloop.ops.table import is_pure, operator_of
+from onnxloop.passes.loops.zero_steps import has_stand_ins, if_it_runs
+
+
+def varying(loop: Loop, node: Node) -> list[bool]:
+    return [value.graph is loop.body for value in node.inputs]
+
+
+def obstacle(loop: Loop, node: Node) -> str | None:
+    """Why the node cannot run for all steps at once, given its inputs at all steps."""
+    if node.bodies or not is_pure(node):
+        return "it has a body, is random or is unknown"
+    if any(
+        loop.body.outer_shape(value) is None or value.dtype is None for value in node.inputs + node.outputs if value
+    ):
+        return "its shapes may change from step to step"
+    if not any(varying(loop, node)) or not operator_of(node).batches(node, varying(loop, node)):
+        return "it has no batched form"
+    if _needs_guard(loop, node) and not has_stand_ins(loop, node):
+        return "it can fail, and the loop may run zero times"
+    return None
+
+
+def _needs_guard(loop: Loop, node: Node) -> bool:
+    if loop.always_runs or isinstance(operator := operator_of(node), Reshaping):  # no rows take any shape
+        return False
+    return operator.fails_without_rows(node, varying(loop, node)) or shapes_can_clash(node)
+
+
+def replay(loop: Loop, node: Node, rows: dict[Value, Value], build: Builder) -> None:
+    """`rows` holds values of the body at all steps; add the outputs of `node` to it."""
+    flags = varying(loop, node)
+    inputs = [rows[value] if flag else value for value, flag in zip(node.inputs, flags, strict=True)]
+
+    def batch(builder: Builder) -> Sequence[Value]:
+        return operator_of(node).batch(node, builder, inputs, flags)
+
+    results = if_it_runs(loop, node, batch, build, (loop.trips,)) if _needs_guard(loop, node) else batch(build)
+    rows.update(zip(node.outputs, results, strict=False))
+
+
+def reads_weights(loop: Loop, node: Node) -> bool:
+    """Whether it is a product with an invariant factor, which gains the most from batching."""
+    return node.op in ("MatMul", "Gemm", "Conv") and not all(varying(loop, node)[:2])

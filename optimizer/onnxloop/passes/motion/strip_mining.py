@@ -1,0 +1,178 @@
+"""Past the memory budget, the work that later passes batch is done in blocks of steps.
+
+loop(T)   ->   If(T * bytes a step > budget) { loop(blocks) { loop(L) } } else { loop(T) }
+
+The passes run on one block first, and the liveness analysis tells what the result holds for each step. Short inputs
+take the second branch, which is what the model would be without this pass.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from onnxloop.graph.clone import clone
+from onnxloop.graph.ir import TENSOR, Constant, Graph, Node, Value, constant, is_plain
+from onnxloop.graph.loop import Loop
+from onnxloop.graph.order import ancestors, descendants, scope_user, sort_nodes
+from onnxloop.graph.symbolic import Dim, Poly, estimate, maximum, substitute, symbols, terms_of
+from onnxloop.memory.liveness import bytes_of
+from onnxloop.memory.simulation import Simulation
+from onnxloop.memory.sizes import Sizes
+from onnxloop.ops.builder import Builder
+from onnxloop.ops.infer import infer_graph
+from onnxloop.ops.table import is_pure
+from onnxloop.passes.journal import Journal, Settings
+from onnxloop.passes.motion.strip import BlockBody
+from onnxloop.passes.rewriting import Context, Versions
+
+BLOCKS = "blocks"
+_LAYOUT = ("Slice", "Transpose")
+_TRIAL_STEPS = 4096
+_REHEARSAL_STEPS = 4
+_BLOCKS_IN_BUDGET = 4  # which leaves room for the results, and for holes in the arena
+_MOST_STEPS = 2**17  # a loop that needs more to reach the budget holds less a step than ONNX Runtime's Loop does
+
+Optimizer = Callable[[Graph, Settings, Journal], None]
+
+
+def block_loops(optimize: Optimizer, graph: Graph, context: Context) -> None:
+    if context.settings.unroll:
+        return
+    infer_graph(graph)
+    loops = [node for node in graph.live_nodes() if isinstance(node, Loop) and _is_candidate(node, context)]
+    others = [node for node in graph.live_nodes() if node.bodies]
+    while loops:
+        group = [loops.pop(0)]
+        for other in loops[:]:  # neighbours go together, since later passes join them
+            if other.trips == group[0].trips and _is_convex(graph, _region([*group, other])):
+                group.append(other)
+                loops.remove(other)
+        if _split(group, optimize, context):
+            others = [node for node in others if node not in group]
+    for node in others:
+        if not (isinstance(node, Loop) and node.slices):
+            for body in node.bodies:
+                block_loops(optimize, body, context)
+    sort_nodes(graph)
+
+
+def _is_candidate(loop: Loop, context: Context) -> bool:
+    if not loop.counted or not (loop.slices or loop.stacks) or not Builder(loop.graph).sees(loop.trips):
+        return False
+    if _is_all_fused([loop, *loop.body.live_nodes()], context.settings):
+        return False
+    made = [bytes_of(value) for node in loop.body.walk() for value in node.outputs if value]
+    most = sum(estimate(size) for size in [*made, *map(bytes_of, loop.body.inputs)] if size is not None)
+    if isinstance(loop.trips, int) and (loop.trips < 2 or loop.trips * most <= context.settings.memory_budget):
+        return False
+    border = [*loop.inputs, *loop.outputs, *loop.body.inputs]
+    if not is_pure(loop):
+        context.declined(loop, "it is random, or holds an unknown operator")
+    elif not all(value.type == TENSOR and is_plain(value.dtype) and value.shape is not None for value in border):
+        context.declined(loop, "a state, an input or an output is not a numeric tensor of known rank")
+    elif not all(map(loop.keeps_shape, loop.carries)) or any(loop.body.varies(*s.element.shape) for s in loop.stacks):
+        context.declined(loop, "a shape may change from step to step")
+    else:
+        return True
+    return False
+
+
+def _is_all_fused(nodes: list[Node], settings: Settings) -> bool:
+    """A kernel cuts the work that it holds into blocks itself."""
+    return settings.for_kernels and not any(map(settings.stays_outside, nodes))
+
+
+def _region(loops: list[Loop]) -> list[Node]:
+    """The loops, and the transposes and reversals around them, which later passes may cancel."""
+    graph, members = loops[0].graph, set[Node | Graph](loops)
+    nodes = [node for node in graph.live_nodes() if node in members or _is_layout(node)]
+    for node in nodes:
+        if node.inputs[0].producer in members and node.output.content is None:
+            members.add(node)
+    for node in reversed(nodes):
+        if node.output.content is None and members.issuperset(scope_user(user, graph) for user in node.output.users):
+            members.add(node)
+    return [node for node in nodes if node in members]
+
+
+def _is_layout(node: Node) -> bool:
+    if node.op not in _LAYOUT or node.domain or not node.output.users or node.output.shape is None:
+        return False
+    own_size = any(symbol.origin and symbol.origin[0] is node.output for symbol in symbols(*node.output.shape))
+    return not own_size and all(isinstance(value, Constant) for value in node.inputs[1:] if value)
+
+
+def _is_convex(graph: Graph, region: list[Node]) -> bool:
+    """Whether no path leaves the nodes and comes back."""
+    made = {value for node in region for value in node.outputs}
+    between = descendants(graph, made) & ancestors(graph, (value for node in region for value in node.reads()))
+    return between <= made
+
+
+def _split(loops: list[Loop], optimize: Optimizer, context: Context) -> bool:
+    graph, region, budget = loops[0].graph, _region(loops), context.settings.memory_budget
+    long, short = Graph(graph.opset, name="in_blocks"), Graph(graph.opset, name="at_once")
+    choice = Versions("If", [Value("long")], attrs={"then_branch": long, "else_branch": short})
+    choice.graph = graph
+    outside, build, twins = Builder(graph), Builder(long), dict[Value, Value]()
+    rates, rehearsal = dict[Loop, Dim](), context.settings.rehearsal
+    for node in region:
+        if not isinstance(node, Loop):
+            build.add(clone(node, twins))
+            continue
+        block = BlockBody(node, build, twins, region)
+        rates[node] = _bytes_a_step(block, optimize, context.settings, region)
+        fitting = build.op("Div", constant(budget // _BLOCKS_IN_BUDGET), build.size(maximum(rates[node], 1)))
+        twins |= block.repeat(constant(_REHEARSAL_STEPS) if rehearsal else build.op("Add", fitting, constant(1)))
+    if not any(rates.values()):
+        choice.remove()
+        return False
+    for loop in filter(rates.get, loops):
+        context.done(loop, "ran batched work in blocks of steps, for inputs past the memory budget")
+    members = set[Node | Graph](region)
+    made = [value for node in region for value in node.outputs]
+    results = [value for value in made if not members.issuperset(scope_user(user, graph) for user in value.users)]
+    choice.set_inputs([_exceeds(loops[0].trips * sum(rates.values()), 0 if rehearsal else budget, outside)])
+    choice.set_outputs(Value(value.name) for value in results)
+    for old, new in zip(results, choice.outputs, strict=True):
+        old.replace_with(new, keep=[user for user in old.users if scope_user(user, graph) in members])
+    for node in region:
+        short.append(node)
+    short.set_outputs(results)
+    long.set_outputs(twins[value] for value in results)
+    graph.append(choice)
+    for scope in graph.scopes():
+        sort_nodes(scope)
+    infer_graph(graph)
+    return True
+
+
+def _bytes_a_step(block: BlockBody, optimize: Optimizer, settings: Settings, region: list[Node]) -> Dim:
+    """What the block holds at its peak for each step, once it is optimized; 0 unless blocks would save memory."""
+    optimize(block.graph, replace(settings, skip=settings.skip | {BLOCKS, "order"}), Journal())
+    infer_graph(block.graph)
+    if _is_all_fused(block.graph.live_nodes(), settings):
+        return 0
+    run = Simulation(block.graph, Sizes({block.length: _TRIAL_STEPS}))
+    held = sum(allocation.size for allocation in run.at_peak if block.length in symbols(allocation.size))
+    returned = sum(bytes_of(value) or 0 for value in block.stacked)
+    held, returned = (substitute(size, {block.length: _TRIAL_STEPS}) for size in (held, returned))
+    if estimate(held) <= 2 * estimate(returned):  # joining the blocks takes that much
+        return 0
+    outside, scale = Builder(block.loop.graph), max(run.allocated_bytes / run.peak_bytes, 1) / _TRIAL_STEPS
+    hidden = {s for s in symbols(held) if not outside.sees(s.dim) or s.origin[0].producer in region}
+    if hidden & symbols(block.loop.trips):
+        return 0
+    terms = terms_of(substitute(held, {symbol: estimate(symbol.dim) for symbol in hidden}))
+    largest = max(terms.values())
+    leading = {atoms: size for atoms, size in terms.items() if 16 * size >= largest}  # a shorter test at run time
+    rate: Dim = sum((Poly({atoms: 1}) if atoms else 1) * max(round(size * scale), 1) for atoms, size in leading.items())
+    most = block.loop.trips if isinstance(block.loop.trips, int) else _MOST_STEPS
+    return rate if estimate(rate) * most > settings.memory_budget else 0
+
+
+def _exceeds(size: Dim, budget: int, build: Builder) -> Value:
+    """Without the common factor, the product is often one that the model computes anyway."""
+    (atoms, coefficient), *others = terms_of(size).items()
+    if atoms and not others:
+        size, budget = Poly({atoms: 1}), budget // coefficient
+    return build.op("Greater", build.size(size), constant(budget))

@@ -1,0 +1,1 @@
+"""What only serves ONNX Runtime's own operators and providers."""

@@ -1,0 +1,76 @@
+"""Sums of products become MatMul, which runtimes have tuned far more than anything else.
+
+loop { ReduceSum(S[K,N] * k[K,1], axis 0) }   ->   loop { k[1,K] @ S }
+Conv(x[B,C,4], W)                              ->   for each output position, its window of x @ W
+"""
+
+import numpy as np
+
+from onnxloop.analysis.steps import only_reader, reduced_axes, step_of
+from onnxloop.graph.ir import Node, Value, constant
+from onnxloop.graph.scalar import FLOAT32
+from onnxloop.graph.symbolic import Dim, estimate, product
+from onnxloop.ops.builder import Builder
+from onnxloop.passes.rewriting import Context
+
+_FEWEST_ELEMENTS = 256  # of each matrix: runtimes multiply a stack of matrices one at a time
+_MOST_POSITIONS = 4  # of a Conv's output: with more, its own product is wide enough
+
+
+def contract(node: Node, build: Builder, context: Context) -> None:
+    if node.domain or node.op not in (("Conv",) if context.settings.for_kernels else ("ReduceSum", "Conv")):
+        return
+    if node.output.dtype != FLOAT32 or any(value.shape is None for value in node.inputs + node.outputs if value):
+        return
+    if result := (_sum_as_product if node.op == "ReduceSum" else _conv_as_product)(node, build):
+        context.done(node, f"turned a {node.op} into MatMul")
+        node.replace_with(result)
+
+
+def _sum_as_product(node: Node, build: Builder) -> Value | None:
+    terms = node.inputs[0]
+    inner, axes = terms.made_by("Mul"), reduced_axes(node) if terms.rank >= 2 else []
+    if not inner or not step_of(node) or only_reader(terms) is not node or len(axes) != 1:
+        return None
+    side = axes[0] - terms.rank
+    if side < -2 or estimate(product(terms.shape[-2:])) < _FEWEST_ELEMENTS:
+        return None
+    stack, length = terms.shape[:-2], terms.shape[side]
+    along: tuple[Dim, Dim] = (length, 1) if side == -2 else (1, length)
+    for matrix, vector in (inner.inputs, inner.inputs[::-1]):
+        shape = (1,) * (terms.rank - vector.rank) + vector.shape
+        fits = matrix.shape[-2:] == terms.shape[-2:] and matrix.shape[:-2] in (stack, ()) and shape == (*stack, *along)
+        if fits:
+            turned = build.reshape(vector, (*stack, *along[::-1]))
+            factors = (turned, matrix) if side == -2 else (matrix, turned)
+            return build.reshape(build.op("MatMul", *factors), node.output.shape)
+    return None
+
+
+def _conv_as_product(node: Node, build: Builder) -> Value | None:
+    x, weights, attrs = node.inputs[0], node.inputs[1].array, node.attrs
+    if (
+        weights is None
+        or weights.ndim != 3
+        or attrs.get("group", 1) != 1
+        or attrs.get("auto_pad", "NOTSET") != "NOTSET"
+    ):
+        return None
+    (batch, channels, length), positions = x.shape, node.output.shape[2]
+    if not isinstance(length, int) or positions not in range(1, _MOST_POSITIONS + 1) or channels != weights.shape[1]:
+        return None
+    (stride,), (dilation,) = attrs.get("strides", [1]), attrs.get("dilations", [1])
+    reads = (
+        np.add.outer(np.arange(positions) * stride, np.arange(weights.shape[2]) * dilation) - attrs.get("pads", [0])[0]
+    )
+    inside = (reads >= 0) & (reads < length)
+    if not weights.size or not inside.any(1).all():
+        return None
+    frames, results = build.move_axis(x, 2, 1), []
+    for places, taps in zip(reads.tolist(), inside, strict=True):
+        first, count = places[taps.argmax()], int(taps.sum())
+        window = build.slice(frames, 1, first, first + count * dilation, dilation)
+        matrix = constant(weights[:, :, taps].T.reshape(count * channels, -1), FLOAT32)
+        results.append(build.op("MatMul", build.reshape(window, (batch, count * channels)), matrix))
+    result = build.reshape(build.concat(results, 1), (batch, positions, len(weights)))
+    return build.move_axis(build.op("Add", result, node.inputs[2]) if node.input(2) else result, 1, 2)

@@ -1,0 +1,116 @@
+"""Rearranges a step's products with constant weights.
+
+Concat(row, h) @ W          ->   row @ W[:k] + h @ W[k:]       so that the first half can leave the loop
+h @ A;  h @ B;  h @ C       ->   Split(h @ [A B C])
+(h @ W + b) * s + row       ->   Gemm(h, W * s, row + b * s)
+"""
+
+import functools
+
+import numpy as np
+
+from onnxloop.analysis.affine import Linear, concatenated_parts, linear, row_vector
+from onnxloop.analysis.steps import is_free, only_reader, step_of
+from onnxloop.graph.ir import ABSENT, Node, Value, constant
+from onnxloop.graph.loop import Loop
+from onnxloop.graph.scalar import FLOAT32, FLOAT64
+from onnxloop.ops.builder import Builder
+from onnxloop.ops.elementwise import broadcast_shapes
+from onnxloop.passes.rewriting import Context
+
+_FEWEST_WEIGHTS = 256  # in the half that leaves: a smaller product costs less than the addition that replaces it
+_FEWEST_MERGED = 3  # a Split costs as much as a small product
+_EXACT_ENOUGH = (FLOAT32, FLOAT64)  # to round in another order
+
+
+def _product(build: Builder, x: Value, weights: np.ndarray, addend: Value = ABSENT) -> Value:
+    matrix = constant(weights, x.dtype)
+    if addend and x.rank == 2:
+        return build.op("Gemm", x, matrix, addend)
+    result = build.op("MatMul", x, matrix)
+    return build.op("Add", result, addend) if addend else result
+
+
+def _in_step(node: Node | None) -> Linear | None:
+    return linear(node) if node and step_of(node) and node.output.dtype in _EXACT_ENOUGH else None
+
+
+def split_product(node: Node, build: Builder, context: Context) -> None:
+    if not (given := _in_step(node)) or not (loop := step_of(node)):
+        return
+    parts = concatenated_parts(given)
+    leaving = [(x, weights) for x, weights in parts if is_free(loop, x)]
+    staying = [(x, weights) for x, weights in parts if not is_free(loop, x)]
+    if not leaving or not staying:
+        return
+    if sum(weights.size for _, weights in leaving) < _FEWEST_WEIGHTS:
+        context.declined(node, "the part that could leave the loop is too small")
+        return
+    result = given.addend
+    for group in (leaving, staying):
+        x = build.concat([x for x, _ in group], -1)
+        result = _product(build, x, np.concatenate([weights for _, weights in group]), result)
+    node.replace_with(result)
+    context.done(loop, "split a product over a concatenation")
+
+
+def merge_products(node: Node, build: Builder, context: Context) -> None:
+    if context.settings.for_kernels or not (given := _in_step(node)):
+        return
+    merged = {}
+    for other in given.x.outputs:
+        if other.graph is node.graph and (found := linear(other)) and found.x is given.x:
+            width = found.weights.shape[1]
+            bias = row_vector(found.addend, width) if found.addend else np.zeros(width)
+            if bias is not None and len(found.weights) == len(given.weights):
+                merged[other] = found.weights, bias
+    if node not in merged or len(merged) < _FEWEST_MERGED:
+        return
+    # Gates with one activation stand together, so that `gates` can apply it once.
+    order = sorted(merged, key=_activation)
+    weights, bias = (np.concatenate([merged[other][part] for other in order], -1) for part in (0, 1))
+    whole = _product(build, given.x, weights, constant(bias, given.x.dtype) if bias.any() else ABSENT)
+    for other, part in zip(order, build.split(whole, [len(merged[other][1]) for other in order], -1), strict=True):
+        other.replace_with(part)
+    context.done(node, "merged products that share an operand")
+
+
+def _activation(node: Node) -> str:
+    while (reader := only_reader(node.output)) and reader.op == "Add":
+        node = reader
+    return reader.op if reader else ""
+
+
+def fold_into_product(node: Node, build: Builder, context: Context) -> None:
+    if context.settings.for_kernels or node.domain or node.op not in ("Add", "Mul", "Div"):
+        return
+    for inner, other in (node.inputs, node.inputs[::-1])[: 1 + (node.op != "Div")]:
+        given = _in_step(inner.producer)
+        if not given or inner.graph is not node.graph or only_reader(inner) is not node or other is inner:
+            continue
+        fold = _with_addend if node.op == "Add" else functools.partial(_scaled, power=1 if node.op == "Mul" else -1)
+        if other.shape is not None and inner.shape == node.output.shape and (result := fold(given, other, build)):
+            node.replace_with(result)
+            context.done(node, "folded a bias or a scale into a product")
+            return
+
+
+def _with_addend(given: Linear, addend: Value, build: Builder) -> Value | None:
+    loop = build.graph.parent
+    assert isinstance(loop, Loop)
+    if given.x.rank != 2 or (given.addend and not (is_free(loop, given.addend) and is_free(loop, addend))):
+        return None
+    shape = (given.x.shape[0], given.weights.shape[1])
+    if not addend.shape or broadcast_shapes(addend.shape, shape) != shape:
+        return None
+    return _product(build, given.x, given.weights, build.op("Add", addend, given.addend) if given.addend else addend)
+
+
+def _scaled(given: Linear, factor: Value, build: Builder, power: int) -> Value | None:
+    width = given.weights.shape[1]
+    scale, bias = row_vector(factor, width), row_vector(given.addend, width) if given.addend else np.zeros(width)
+    if scale is None or bias is None or not ((abs(scale) > 1e-6) & (abs(scale) < 1e6)).all():  # no 0, inf or underflow
+        return None
+    scale = scale.astype(np.float64) ** power
+    addend = constant(bias * scale, factor.dtype) if given.addend else ABSENT
+    return _product(build, given.x, given.weights * scale, addend)

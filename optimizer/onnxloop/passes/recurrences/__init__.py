@@ -1,0 +1,1 @@
+"""Cells, masks and linear scans."""

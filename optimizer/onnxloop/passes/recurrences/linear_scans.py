@@ -1,0 +1,181 @@
+"""Running sums become CumSum, and first-order linear recurrences run in blocks.
+
+loop(slice x) { s = s + row }              ->   CumSum(Concat(s0, x))[1:]
+loop(slice a, slice b) { h = a * h + b }   ->   all blocks of 16 steps at once from 0, then one step per block
+
+Nothing divides by a product of decays. The plain loop runs instead where a factor exceeds 1 in size, since it would
+magnify the blocks' rounding; where the result is not finite; and where it is faster: for few or wide steps.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from onnxloop.analysis.steps import is_free, only_reader
+from onnxloop.graph.ir import Graph, Node, Value, constant
+from onnxloop.graph.loop import Carry, Loop
+from onnxloop.graph.scalar import FLOAT32, FLOAT64, INT32, INT64
+from onnxloop.graph.symbolic import Dim, Shape, at_most, product
+from onnxloop.ops.builder import Builder
+from onnxloop.ops.infer import infer
+from onnxloop.passes.loops.known_carries import solve
+from onnxloop.passes.rewriting import Context
+
+_BLOCK = 16
+_FEWEST_STEPS = 64
+_MOST_ELEMENTS = 256  # of the state: blocks pass over the data several times, a loop once
+_OWN = "made_by_linear_scans"  # an attribute that marks the loops built here; lowering drops it
+
+
+def scan_linear(loop: Loop, build: Builder, context: Context) -> None:
+    if context.settings.for_kernels or not loop.counted or _OWN in loop.attrs:
+        return
+    sources = {part.element: part.source for part in loop.slices}
+    carries = [c for c in loop.carries if loop.keeps_shape(c) and c.next.graph is loop.body]
+    for carry in carries:
+        row = _beside(carry.next.made_by("Add"), carry.current)
+        if (
+            row
+            and row in sources
+            and row.shape == carry.current.shape
+            and row.dtype in (FLOAT32, FLOAT64, INT32, INT64)
+        ):
+            terms = build.concat([build.unsqueeze(carry.initial, [0]), sources[row]], 0)
+            solve(loop, carry, build.slice(build.op("CumSum", terms, constant(0)), 0, 1, loop.trips + 1), build)
+            context.done(loop, "replaced a running sum by CumSum")
+            return
+    if len(loop.carries) == 1 and carries and (found := _Recurrence.match(loop, carries[0])):
+        if reason := found.obstacle(context):
+            context.declined(loop, reason)
+        else:
+            solve(loop, found.carry, found.rows(build), build)
+            context.done(loop, "computed a linear recurrence in blocks")
+
+
+def _beside(node: Node | None, value: Value) -> Value | None:
+    """The other input of a binary node that reads `value` once."""
+    if node is None or node.inputs.count(value) != 1:
+        return None
+    return node.inputs[node.inputs[0] is value]
+
+
+Step = Callable[[Builder, list[Value], list[Value]], tuple[Sequence[Value], Sequence[Value]]]
+
+
+def _scan(build: Builder, trips: Dim, starts: Sequence[Value], sources: Sequence[Value], step: Step) -> list[Value]:
+    """The stacks of a loop; `step` maps its states and rows to the next states and what to stack."""
+    loop = Loop(build.size(trips), Graph(build.opset), "linear_scan")
+    loop.graph, loop.attrs[_OWN] = build.graph, 1
+    states, rows = [loop.add_carry(start).current for start in starts], [loop.add_slice(x) for x in sources]
+    infer(loop)
+    following, elements = step(Builder(loop.body), states, rows)
+    for state, value in zip(states, following, strict=True):
+        loop.set_next(state, value)
+    stacks = [loop.add_stack(element) for element in elements]
+    build.add(loop)
+    return stacks
+
+
+def _advance(build: Builder, decay: Value, state: Value, drive: Value) -> Value:
+    return build.op("Add", build.op("Mul", decay, state), drive)
+
+
+@dataclass
+class _Recurrence:
+    """`next = decay * current + drive`, where both are invariant or sliced."""
+
+    loop: Loop
+    carry: Carry
+    decay: Value
+    drive: Value
+
+    @classmethod
+    def match(cls, loop: Loop, carry: Carry) -> "_Recurrence | None":
+        scaling = next((node for node in carry.current.outputs if node.op == "Mul" and not node.domain), None)
+        if not scaling or not (decay := _beside(scaling, carry.current)):
+            return None
+        drive: Value | None = constant(-0.0, decay.dtype) if decay.dtype == FLOAT32 else None  # a running product
+        if scaling.output is not carry.next:
+            drive = _beside(carry.next.made_by("Add"), scaling.output) if only_reader(scaling.output) else None
+        if not drive or not is_free(loop, decay) or not is_free(loop, drive) or not loop.slices:
+            return None
+        return cls(loop, carry, decay, drive)
+
+    def obstacle(self, context: Context) -> str | None:
+        loop, state = self.loop, self.carry.current
+        if len(loop.body.live_nodes()) > (1 if self.carry.next.made_by("Mul") else 2):
+            return "the rest of the step would still need a loop"
+        fixed = math.prod(size for size in state.shape if isinstance(size, int))
+        if at_most(loop.trips, _FEWEST_STEPS - 1) or fixed > _MOST_ELEMENTS:
+            return "with so few or so wide steps the loop is faster"
+        if state.dtype != FLOAT32 or loop.graph.opset < 14 or context.settings.unroll:
+            return "blocks need float32, opset 14 and a runtime with loops"
+        return None
+
+    def _at_all_steps(self, value: Value) -> Value | None:
+        return next((part.source for part in self.loop.slices if part.element is value), None)
+
+    def rows(self, build: Builder) -> Value:
+        elements = build.size(product(self.carry.current.shape))
+        long = build.op("Greater", build.size(self.loop.trips), constant(_FEWEST_STEPS - 1))
+        narrow = build.op(
+            "And", build.op("Greater", elements, constant(0)), build.op("Less", elements, constant(_MOST_ELEMENTS + 1))
+        )
+        return build.choose(build.op("And", long, narrow), self._checked, self._plain)[0]
+
+    def _plain(self, build: Builder) -> list[Value]:
+        sliced = {x: source for x in (self.decay, self.drive) if (source := self._at_all_steps(x))}
+
+        def step(inside: Builder, states: list[Value], rows: list[Value]) -> tuple[list[Value], list[Value]]:
+            given = dict(zip(sliced, rows, strict=True))
+            state = _advance(inside, given.get(self.decay, self.decay), states[0], given.get(self.drive, self.drive))
+            return [state], [state]
+
+        return _scan(build, self.loop.trips, [self.carry.initial], list(sliced.values()), step)
+
+    def _checked(self, build: Builder) -> list[Value]:
+        decays = self._at_all_steps(self.decay) or self.decay
+        largest = build.reduce("ReduceMax", build.op("Abs", decays), range(decays.rank)) if decays.rank else None
+        grows = build.op("Greater", largest or build.op("Abs", decays), constant(1, FLOAT32))
+        return build.choose(grows, self._plain, self._if_finite)
+
+    def _if_finite(self, build: Builder) -> list[Value]:
+        rows = self._blocked(build)
+        total = build.reduce("ReduceSum", rows, range(rows.rank))
+        finite = build.op("Less", build.op("Abs", total), constant(float("inf"), FLOAT32))
+        return build.choose(finite, lambda _: [rows], self._plain)
+
+    def _in_blocks(self, value: Value, places: Value, build: Builder) -> Value:
+        """By the step within a block, then by block; an invariant is the same in all. The last step fills up."""
+        shape: Shape = (1,) * (self.carry.current.rank - value.rank) + value.shape
+        if not (source := self._at_all_steps(value)):
+            return build.expand(value, (_BLOCK, 1, *shape))
+        return build.op("Gather", build.padded(source, len(shape) + 1), places)
+
+    def _blocked(self, build: Builder) -> Value:
+        steps, shape = self.loop.trips, self.carry.current.shape
+        firsts = build.op("Range", constant(0), build.size(steps), constant(_BLOCK))
+        (blocks,) = firsts.shape
+        places = build.op("Add", constant([[step] for step in range(_BLOCK)]), firsts)
+        places = build.op("Min", places, build.size(steps - 1))
+        decays, drives = (self._in_blocks(value, places, build) for value in (self.decay, self.drive))
+
+        def from_zero(inside: Builder, states: list[Value], rows: list[Value]) -> tuple[list[Value], list[Value]]:
+            # In float32 the rounding of a slow decay would pile up from block to block.
+            gain = inside.op("Mul", states[0], inside.cast(rows[0], FLOAT64))
+            state = _advance(inside, rows[0], states[1], rows[-1])
+            return [gain, state], [gain, state]
+
+        def across(inside: Builder, states: list[Value], rows: list[Value]) -> tuple[list[Value], list[Value]]:
+            return [_advance(inside, rows[0], states[0], rows[1])], states
+
+        starts = build.full(decays.shape[1:], 1, FLOAT64), build.full((blocks, *shape), 0, FLOAT32)
+        gains, sums = _scan(build, _BLOCK, starts, [decays, drives], from_zero)
+        whole = [build.cast(build.op("Gather", x, constant(-1)), FLOAT64) for x in (gains, sums)]
+        whole[0] = build.expand(whole[0], (blocks, *whole[0].shape[1:]))
+        (entries,) = _scan(build, blocks, [build.cast(self.carry.initial, FLOAT64)], whole, across)
+        rows = _advance(build, build.cast(gains, FLOAT32), build.cast(entries, FLOAT32), sums)
+        step, size = build.range(0, 1, steps), constant(_BLOCK)
+        within = build.op("Mul", build.op("Mod", step, size), build.size(blocks))
+        places = build.op("Add", within, build.op("Div", step, size))
+        return build.op("Gather", build.reshape(rows, (blocks * _BLOCK, *shape)), places)

@@ -1,0 +1,123 @@
+"""Runs models in a child process, so that a crash or an endless loop is only an error here."""
+
+import os
+import pickle
+import re
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import Any, BinaryIO, NamedTuple, Self
+
+from onnxloop.errors import one_line
+from onnxloop.runtime.session import Feed, Program
+from onnxloop.verify import worker
+
+LOAD_SECONDS = 600.0
+PREAMBLE = re.compile(r"^\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .*? failed:)?")  # names a scratch file
+
+
+class RunError(Exception):
+    """ONNX Runtime refused, crashed or did not finish."""
+
+
+class CrashError(RunError):
+    """The child process died."""
+
+
+class TimeLimitError(RunError):
+    """It did not finish."""
+
+
+class Limits(NamedTuple):
+    """In bytes."""
+
+    memory: int
+    outputs: int
+
+
+class Runner:
+    def __init__(self, limits: Limits | None = None) -> None:
+        self._limits = limits
+        self._start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop()
+
+    def load(self, program: Program) -> None:
+        if program not in self._loaded:
+            if self._limits and not self._loaded:
+                self._ask(LOAD_SECONDS, "limit", *self._limits)
+            for other in list(self._loaded) if program.frugal else ():  # each session maps the weights anew
+                self.unload(other)
+            self._ask(LOAD_SECONDS, "load", program)
+            self._loaded.add(program)
+
+    def unload(self, program: Program) -> None:
+        if program in self._loaded:
+            self._loaded.remove(program)
+            self._ask(LOAD_SECONDS, "unload", program)
+
+    def run(self, program: Program, feed: Feed, timeout: float) -> tuple[list[Any], float]:
+        """The outputs, and the seconds that they took."""
+        self.load(program)
+        return self._ask(timeout, "run", program, feed)
+
+    def race(self, programs: list[Program], feed: Feed, seconds: float, timeout: float) -> list[float]:
+        if len(programs) > 1 and any(program.frugal for program in programs):
+            return [self.race([program], feed, seconds / len(programs), timeout)[0] for program in programs]
+        for program in programs:
+            self.load(program)
+        return self._ask(timeout, "race", programs, feed, seconds)
+
+    def _ask(self, timeout: float, method: str, *arguments: object) -> Any:
+        assert self._child.stdin
+        with suppress(OSError):  # a dead child is reported by the reader
+            pickle.dump((method, arguments), self._child.stdin)
+            self._child.stdin.flush()
+        try:
+            reply = self._replies.get(timeout=timeout)
+        except Empty:
+            self._restart()
+            raise TimeLimitError(f"no result after {timeout:.0f} s") from None
+        if reply is None:
+            raise CrashError(f"ONNX Runtime crashed (exit status {self._restart()})")
+        answer, error = reply
+        if error is not None:
+            raise RunError(one_line(PREAMBLE.sub("", error)))
+        return answer
+
+    def _start(self) -> None:
+        # Not multiprocessing: it would import the user's script again.
+        self._child = subprocess.Popen(
+            [sys.executable, "-P", "-m", worker.__name__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"},
+        )
+        self._loaded: set[Program] = set()
+        self._replies: SimpleQueue[Any] = SimpleQueue()
+        threading.Thread(target=_read_replies, args=[self._child.stdout, self._replies], daemon=True).start()
+
+    def _stop(self) -> int:
+        assert self._child.stdin
+        self._child.kill()
+        with suppress(OSError):
+            self._child.stdin.close()
+        return self._child.wait()
+
+    def _restart(self) -> int:
+        status = self._stop()
+        self._start()
+        return status
+
+
+def _read_replies(stream: BinaryIO, replies: SimpleQueue[Any]) -> None:
+    with stream:
+        worker.forward_messages(stream, replies)
+    replies.put(None)
