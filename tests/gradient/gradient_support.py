@@ -52,7 +52,7 @@ def as_declared(seeds, model, feed):
     return {name: seed if seed.size else exact(name, seed) for name, seed in seeds.items()}
 
 
-def assert_slopes(forward, point, seeds, gradients, tolerance=1e-6):
+def assert_derivatives(forward, point, seeds, gradients, tolerance=1e-6):
     """Along a random direction in each variable. `forward` takes float64 and returns the float outputs."""
     random, step = np.random.default_rng(2), 1e-6
     for name, gradient in gradients.items():
@@ -77,5 +77,5 @@ def checked(model, feeds, wrt, **options):
         outputs = both.run(None, feed | seeds)
         assert_close(outputs[: len(expected)], expected)
         gradients = dict(zip(wrt, outputs[len(expected) :], strict=True))
-        assert_slopes(lambda point: filter(is_real, original.run(None, point)), feed | weights, seeds, gradients)
+        assert_derivatives(lambda point: filter(is_real, original.run(None, point)), feed | weights, seeds, gradients)
     return result

@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from gradient_support import assert_slopes, seeds_for
+from gradient_support import assert_derivatives, seeds_for
 from onnx.reference import ReferenceEvaluator
 
 from onnxloop.gradient import differentiate
+from onnxloop.ops.derivatives import DERIVATIVES, PIECEWISE_CONSTANT
 from onnxloop.ops.elementwise import Elementwise
-from onnxloop.ops.slopes import FLAT, SLOPES
 from onnxloop.ops.table import OPERATORS
 from support import assert_close, normal, parse, session
 
@@ -133,11 +133,11 @@ def test_matches_central_differences(case):
     def forward(feed):
         return reference.run(None, {name: value.astype(np.float64) for name, value in feed.items()})
 
-    assert_slopes(forward, point, seeds, gradients, tolerance=1e-5)
+    assert_derivatives(forward, point, seeds, gradients, tolerance=1e-5)
 
 
 @pytest.mark.parametrize(
-    ("nodes", "slopes"),
+    ("nodes", "derivatives"),
     [
         ("y = Erf(a)", [0.4151075, 1.1283792, 0.8787826]),
         ("y = Gelu(a)", [-0.0833155, 0.5, 0.8674951]),
@@ -148,9 +148,9 @@ def test_matches_central_differences(case):
         ("z = Constant<value_float=0.0>() y = Pow(a, z)", [0, 0, 0]),
     ],
 )
-def test_known_slopes_and_kinks(nodes, slopes):
+def test_known_derivatives_and_kinks(nodes, derivatives):
     _, seeds, gradients = gradients_of(nodes, {"a": np.array([-1, 0, 0.5], np.float32)}, ["3"])
-    np.testing.assert_allclose(gradients["a"] / seeds["y.grad"], slopes, atol=1e-6)
+    np.testing.assert_allclose(gradients["a"] / seeds["y.grad"], derivatives, atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -175,8 +175,8 @@ def test_half_precision_adds_up_repeated_rows():
     assert_close(session(differentiate(model, ["a"])).run(["a.grad"], feed), [np.array([2, 0, 8], np.float16)])
 
 
-def test_every_elementwise_operator_on_floats_has_a_slope():
+def test_every_elementwise_operator_on_floats_has_a_derivative():
     integral = {"And", "Or", "Xor", "Not", "Equal", "IsInf", "IsNaN"}
     for name, operator in OPERATORS.items():
         if isinstance(operator, Elementwise) and not name.startswith(("Bitwise", "Less", "Greater")):
-            assert name in {*SLOPES, *FLAT, *integral}
+            assert name in {*DERIVATIVES, *PIECEWISE_CONSTANT, *integral}

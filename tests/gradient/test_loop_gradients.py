@@ -183,13 +183,13 @@ def test_recurrent_operators(operator, gates, attributes, operands):
     outputs = session(differentiate(model, list(point))).run(None, point | seeds)
     assert_close(outputs[:2], expected)
 
-    def slope(name, direction, step):
+    def derivative(name, direction, step):
         above, below = (original.run(None, point | {name: point[name] + side * direction}) for side in (step, -step))
         return sum(((a - b) * seed).sum() for a, b, seed in zip(above, below, seeds.values(), strict=True)) / (2 * step)
 
     for name, gradient in zip(point, outputs[2:], strict=True):
         direction = normal(*gradient.shape, seed=9)
-        wanted = (4 * slope(name, direction, 0.01) - slope(name, direction, 0.02)) / 3
+        wanted = (4 * derivative(name, direction, 0.01) - derivative(name, direction, 0.02)) / 3
         assert abs((gradient * direction).sum() - wanted) < 1e-4 * np.abs(gradient * direction).sum() + 1e-4, name
 
 

@@ -17,7 +17,7 @@ from onnxloop.graph.symbolic import (
     maximum,
     minimum,
     modulo,
-    slope,
+    stride_of,
     substitute,
     within,
 )
@@ -74,4 +74,4 @@ def test_what_is_known_of_a_step():
     assert within(i, n) and within(n - 1 - i, n)
     assert not within(i + 1, n) and not within(i, m)
     assert minimum(i + 1, n) == i + 1
-    assert (slope(m - 2 * i, STEP), slope(i * i, STEP), slope(floordiv(i, 2), STEP)) == (-2, None, None)
+    assert (stride_of(m - 2 * i, STEP), stride_of(i * i, STEP), stride_of(floordiv(i, 2), STEP)) == (-2, None, None)

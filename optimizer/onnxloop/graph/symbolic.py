@@ -195,7 +195,7 @@ def replace_atoms(dim: Dim, replacement: Callable[[Atom], Dim]) -> Dim:
     return _collect(term for part in terms for term in terms_of(part).items())
 
 
-def slope(dim: Dim, symbol: Symbol) -> Dim | None:
+def stride_of(dim: Dim, symbol: Symbol) -> Dim | None:
     """How much `dim` grows with each step of `symbol`, or None where that is not constant."""
     steps = []
     for atoms, coefficient in terms_of(dim).items():

@@ -67,7 +67,7 @@ def has_plain_facts(node: Node) -> bool:
     return all(value.shape is not None and is_plain(value.dtype) for value in node.inputs + node.outputs if value)
 
 
-class Rehearsal:
+class _CheckCollector:
     """Runs a formula on opaque tensors, to learn whether it applies and what it would check at run time."""
 
     def __init__(self) -> None:
@@ -96,11 +96,11 @@ class Rehearsal:
         return self.read(value)
 
 
-def rehearse(node: Node) -> list[Expr]:
+def runtime_checks(node: Node) -> list[Expr]:
     """What the node's formula checks at run time. Raises UnknownError if it has none that applies."""
     if not has_plain_facts(node):
         raise UnknownError("an operand is not a numeric tensor of known rank")
-    rehearsal = Rehearsal()
-    for value, element in zip(node.outputs, operator_of(node).formula(node, rehearsal), strict=False):
-        rehearsal.stage(value.dtype, value.shape, element)
-    return rehearsal.checks
+    collector = _CheckCollector()
+    for value, element in zip(node.outputs, operator_of(node).formula(node, collector), strict=False):
+        collector.stage(value.dtype, value.shape, element)
+    return collector.checks

@@ -14,7 +14,7 @@ import onnx
 from onnxloop.graph.ir import Node, Value
 from onnxloop.graph.scalar import BOOL, FLOAT64, Expr, apply, cast, select
 from onnxloop.graph.symbolic import Shape, broadcast
-from onnxloop.ops.slopes import FLAT, GELU_CUBIC, SELU_ALPHA, SELU_GAMMA, SLOPES
+from onnxloop.ops.derivatives import DERIVATIVES, GELU_CUBIC, PIECEWISE_CONSTANT, SELU_ALPHA, SELU_GAMMA
 from onnxloop.ops.table import OPERATORS, Operator, PartialShape, Reader, Tensors, read_as
 from onnxloop.ops.terms import Part, Term
 
@@ -56,11 +56,11 @@ class Elementwise(Operator):
         return [lambda at: self.element(node, *(operand and operand(at) for operand in operands))]
 
     def passes_gradient(self, node: Node, position: int) -> bool:
-        return node.op not in FLAT
+        return node.op not in PIECEWISE_CONSTANT
 
     def derivative(self, node: Node, position: int, g: Term) -> Part:
         operands = (g.of(value) if value else None for value in (node.output, *node.inputs))
-        return SLOPES[node.op](node, position, g, *operands).summed_to(node.inputs[position].shape)
+        return DERIVATIVES[node.op](node, position, g, *operands).summed_to(node.inputs[position].shape)
 
 
 class Division(Elementwise):

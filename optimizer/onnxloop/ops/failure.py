@@ -4,7 +4,7 @@ from onnxloop.graph import scalar
 from onnxloop.graph.ir import Node
 from onnxloop.graph.loop import Loop
 from onnxloop.graph.symbolic import symbols
-from onnxloop.ops.elements import rehearse
+from onnxloop.ops.elements import runtime_checks
 from onnxloop.ops.table import UnknownError, operator_of
 
 
@@ -19,7 +19,7 @@ def can_fail(node: Node) -> bool:
 def shapes_can_clash(node: Node) -> bool:
     """Whether its operands are not proven to fit each other, as those of a broadcast or a product must."""
     try:
-        return any(all(part.op != "load" for part in scalar.walk(check)) for check in rehearse(node))
+        return any(all(part.op != "load" for part in scalar.walk(check)) for check in runtime_checks(node))
     except UnknownError:  # it has no formula
         return sum(map(bool, node.inputs)) > 1 and any(_has_free_axis(node, at) for at in range(len(node.inputs)))
 

@@ -30,7 +30,7 @@ class Filters:
         self.taps, self.strides, self.dilations, self.befores, self.afters = map(list, zip(*geometry, strict=True))
         self.groups, self.spatial = groups, range(2, 2 + len(geometry))
 
-    def of_image(self, g: Term, weights: Value, shape: Shape) -> Term:
+    def input_gradient(self, g: Term, weights: Value, shape: Shape) -> Term:
         """The gradient of the padded image, cut to `shape`."""
         attrs = {"group": self.groups, "dilations": self.dilations}
         if set(self.strides) == {1}:  # runtimes and kernels are better at Conv
@@ -46,9 +46,9 @@ class Filters:
             image = g.build.slice(image, axis, before, before + shape[axis])
         return g.of(image)
 
-    def of_weights(self, g: Term, image: Value, shape: Shape) -> Term:
+    def weight_gradient(self, g: Term, image: Value, shape: Shape) -> Term:
         if shape[:2] == (self.groups, 1) and math.prod(self.taps) <= MOST_TAPS:
-            return self._of_channel_filters(g, image)
+            return self._depthwise_weight_gradient(g, image)
         swap = [1, 0, *self.spatial]  # the gradient is the filter, and the batch is summed over as channels are
         rows = g.of(image).reshape((image.shape[0], self.groups, shape[1], *image.shape[2:]))
         rows = rows.transpose([2, 1, 0, *range(3, image.rank + 1)])
@@ -59,7 +59,7 @@ class Filters:
             result = g.build.slice(result, axis, 0, count)
         return g.of(result)
 
-    def _of_channel_filters(self, g: Term, image: Value) -> Term:
+    def _depthwise_weight_gradient(self, g: Term, image: Value) -> Term:
         padded, sums = g.build.op("Pad", image, constant([0, 0, *self.befores, 0, 0, *self.afters])), []
         for offsets in itertools.product(*map(range, self.taps)):
             seen = padded

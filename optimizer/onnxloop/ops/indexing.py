@@ -16,8 +16,8 @@ from onnxloop.ops.table import (
     Tensors,
     UnknownError,
     axis_of,
+    gather_vjp,
     known_dims,
-    moved_back,
     register,
     replaced,
     require_equal,
@@ -166,7 +166,7 @@ class GatherND(Operator):
         return [lambda at: read(source(at))]
 
     def derivative(self, node: Node, position: int, g: Term) -> Part:
-        return moved_back(node, g, node.inputs[1])
+        return gather_vjp(node, g, node.inputs[1])
 
 
 @register("ScatterND", "ScatterElements")

@@ -23,9 +23,9 @@ from onnxloop.ops.table import (
     Tensors,
     UnknownError,
     axis_of,
+    gather_vjp,
     known_dims,
     known_ints,
-    moved_back,
     register,
     replaced,
     require_equal,
@@ -141,7 +141,7 @@ class Pad(OnFirstInput):
 
     def derivative(self, node: Node, position: int, g: Term) -> Part:
         if node.attrs.get("mode", "constant") != "constant":
-            return moved_back(node, g, node.inputs[1], ABSENT, *node.inputs[3:])
+            return gather_vjp(node, g, node.inputs[1], ABSENT, *node.inputs[3:])
         inner = g.op("Pad", -g.of(node.inputs[1]), ABSENT, *node.inputs[3:])
         every_axis = range(node.output.rank)
         return g.sum(every_axis) - inner.sum(every_axis) if position else inner

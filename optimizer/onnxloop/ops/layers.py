@@ -8,7 +8,7 @@ from onnxloop.graph.ir import Node, Value, constant
 from onnxloop.graph.symbolic import product
 from onnxloop.ops.filters import Filters, geometry_of
 from onnxloop.ops.infer import infer
-from onnxloop.ops.reductions import normalized_back, to_the_best
+from onnxloop.ops.reductions import extremum_vjp, normalization_vjp
 from onnxloop.ops.table import Operator, UnknownError, is_pure, register
 from onnxloop.ops.terms import Part, Term
 
@@ -46,7 +46,7 @@ class InstanceNormalization(Operator):
     def derivative(self, node: Node, position: int, g: Term) -> Part:
         if position == 2:
             return _channel_sums(node, g)
-        return normalized_back(node, position, g, _spatial(node), _by_channel(node, 1, g).value)
+        return normalization_vjp(node, position, g, _spatial(node), _by_channel(node, 1, g).value)
 
 
 @register("GlobalAveragePool", "GlobalMaxPool")
@@ -54,7 +54,7 @@ class GlobalPool(Operator):
     def derivative(self, node: Node, position: int, g: Term) -> Part:
         x = node.inputs[0]
         if node.op == "GlobalMaxPool":
-            return to_the_best("Max", g, g.of(node.output), g.of(x), _spatial(node))
+            return extremum_vjp("Max", g, g.of(node.output), g.of(x), _spatial(node))
         return (g / g.count(product(x.shape[2:]))).expand(x.shape)
 
 
@@ -75,7 +75,7 @@ class AveragePool(Operator):
         if not node.attrs.get("count_include_pad"):
             g = g / g.of(1).expand((1, 1, *x.shape[2:])).op("AveragePool", **node.attrs | {"count_include_pad": 1})
         weights = constant(np.full((channels, 1, *taps), 1 / math.prod(taps)), x.dtype)
-        return Filters(geometry_of(node, taps), channels).of_image(g, weights, x.shape)
+        return Filters(geometry_of(node, taps), channels).input_gradient(g, weights, x.shape)
 
 
 @register("ConvTranspose")
@@ -88,7 +88,7 @@ class ConvTranspose(Operator):
         x, weights = node.inputs[:2]
         filters = Filters(geometry_of(node, weights.shape[2:]), node.attrs.get("group", 1))
         if position:
-            return filters.of_weights(g.of(x), g.value, weights.shape)
+            return filters.weight_gradient(g.of(x), g.value, weights.shape)
         return g.op("Conv", weights, **{name: value for name, value in node.attrs.items() if name != "output_padding"})
 
 

@@ -32,10 +32,10 @@ from onnxloop.ops.table import (
     Tensors,
     UnknownError,
     axis_of,
+    gather_vjp,
     known_dims,
     known_ints,
     listed,
-    moved_back,
     read_as,
     register,
     replaced,
@@ -298,7 +298,7 @@ class Slice(OnFirstInput):
 
     def derivative(self, node: Node, position: int, g: Term) -> Part:
         if not succeeds(windows, node):
-            return moved_back(node, g, *node.inputs[1:])
+            return gather_vjp(node, g, *node.inputs[1:])
         shape = node.inputs[0].shape
         cut = {axis: window for axis, window in windows(node).items() if window != (0, 1, shape[axis])}
         for axis, (start, step, size) in cut.items():

@@ -92,18 +92,18 @@ class MatMul(Product):
         if a.value.rank == 1:
             a, g = a.unsqueeze([0]), g.unsqueeze([g.value.rank - 1])
         if not position:
-            return _times(g, _turned(b)).summed_to(a.value.shape)
+            return _matmul(g, _transposed(b)).summed_to(a.value.shape)
         if b.value.rank == 2:  # one product, however many leading axes there are
             rows = product(a.value.shape[:-1])
             return a.reshape((rows, a.value.shape[-1])).op("Gemm", g.reshape((rows, g.value.shape[-1])), transA=1)
-        return _times(_turned(a), g).summed_to(b.value.shape)
+        return _matmul(_transposed(a), g).summed_to(b.value.shape)
 
 
-def _turned(x: Term) -> Term:
+def _transposed(x: Term) -> Term:
     return x.of(x.build.move_axis(x.value, x.value.rank - 1, x.value.rank - 2))
 
 
-def _times(a: Term, b: Term) -> Term:
+def _matmul(a: Term, b: Term) -> Term:
     return a * b if a.value.shape[-1] == 1 and max(a.value.rank, b.value.rank) > 2 else a.op("MatMul", b)
 
 
@@ -323,4 +323,4 @@ class Conv(Operator):
         if position == 2:
             return g.sum([0, *range(2, node.output.rank)], keepdims=0)
         (x, weights), filters = node.inputs[:2], Filters(self._geometry(node), node.attrs.get("group", 1))
-        return filters.of_weights(g, x, weights.shape) if position else filters.of_image(g, weights, x.shape)
+        return filters.weight_gradient(g, x, weights.shape) if position else filters.input_gradient(g, weights, x.shape)

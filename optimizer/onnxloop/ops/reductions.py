@@ -103,7 +103,7 @@ def _length(x: Term, axes: Sequence[int]) -> Term:
     return x.count(product(x.value.shape[axis] for axis in axes))
 
 
-def to_the_best(op: str, g: Term, _: Term, x: Term, axes: Sequence[int]) -> Term:
+def extremum_vjp(op: str, g: Term, _: Term, x: Term, axes: Sequence[int]) -> Term:
     """All goes to the first best element. It is found by position, since a recomputed `x` may round differently."""
     build = g.build
     for number, axis in enumerate(axes):
@@ -117,7 +117,7 @@ def to_the_best(op: str, g: Term, _: Term, x: Term, axes: Sequence[int]) -> Term
     return g
 
 
-def _of_product(g: Term, _: Term, x: Term, axes: Sequence[int]) -> Term:
+def _product_vjp(g: Term, _: Term, x: Term, axes: Sequence[int]) -> Term:
     """The product of the other elements, also where some are zero."""
     is_zero = x.op("Equal", 0)
     zeros, nonzero = is_zero.cast(x.value.dtype), x.of(1).where(is_zero, x)
@@ -126,12 +126,12 @@ def _of_product(g: Term, _: Term, x: Term, axes: Sequence[int]) -> Term:
 
 
 # From the gradient and the result, both with the reduced axes kept, the input, and those axes.
-Slope = Callable[[Term, Term, Term, Sequence[int]], Term]
+Derivative = Callable[[Term, Term, Term, Sequence[int]], Term]
 
 
 class Reduction(OnFirstInput):
-    def __init__(self, result: Callable[[Rows], Reader], slope: Slope, floats_only: bool = False):
-        self.result, self.slope, self.floats_only = result, slope, floats_only
+    def __init__(self, result: Callable[[Rows], Reader], vjp: Derivative, floats_only: bool = False):
+        self.result, self.vjp, self.floats_only = result, vjp, floats_only
 
     def axes(self, node: Node) -> list[int]:
         if node.inputs[0].shape is None:
@@ -174,7 +174,7 @@ class Reduction(OnFirstInput):
     def derivative(self, node: Node, position: int, g: Term) -> Part:
         x, axes = node.inputs[0], self.axes(node)
         dropped = [] if node.attrs.get("keepdims", 1) else axes
-        return self.slope(g.unsqueeze(dropped), g.of(node.output).unsqueeze(dropped), g.of(x), axes).expand(x.shape)
+        return self.vjp(g.unsqueeze(dropped), g.of(node.output).unsqueeze(dropped), g.of(x), axes).expand(x.shape)
 
 
 OPERATORS.update(
@@ -186,10 +186,10 @@ OPERATORS.update(
         lambda rows: _then("log", rows.fold("sum", rows.read)), lambda g, y, x, axes: g / x.sum(axes), floats_only=True
     ),
     ReduceLogSumExp=Reduction(Rows.log_sum_exp, lambda g, y, x, _: g * (x - y).op("Exp"), floats_only=True),
-    ReduceMax=Reduction(lambda rows: rows.fold("max", rows.read), partial(to_the_best, "Max")),
+    ReduceMax=Reduction(lambda rows: rows.fold("max", rows.read), partial(extremum_vjp, "Max")),
     ReduceMean=Reduction(lambda rows: rows.mean(rows.read), lambda g, y, x, axes: g / _length(x, axes)),
-    ReduceMin=Reduction(lambda rows: rows.fold("min", rows.read), partial(to_the_best, "Min")),
-    ReduceProd=Reduction(lambda rows: rows.fold("prod", rows.read), _of_product),
+    ReduceMin=Reduction(lambda rows: rows.fold("min", rows.read), partial(extremum_vjp, "Min")),
+    ReduceProd=Reduction(lambda rows: rows.fold("prod", rows.read), _product_vjp),
     ReduceSum=Reduction(lambda rows: rows.fold("sum", rows.read), lambda g, *_: g),
     ReduceSumSquare=Reduction(_squares, lambda g, y, x, _: g * 2 * x),
 )
@@ -293,10 +293,10 @@ class Normalization(AlongRows):
     def derivative(self, node: Node, position: int, g: Term) -> Part:
         if position == 2:
             return g.summed_to(node.inputs[2].shape)
-        return normalized_back(node, position, g, self.axes(node), node.inputs[1])
+        return normalization_vjp(node, position, g, self.axes(node), node.inputs[1])
 
 
-def normalized_back(node: Node, position: int, g: Term, axes: Sequence[int], scale: Value) -> Term:
+def normalization_vjp(node: Node, position: int, g: Term, axes: Sequence[int], scale: Value) -> Term:
     """The gradient of the first input of a normalization along `axes`, or that of its `scale`."""
     x, centres = g.of(node.inputs[0]), node.op != "RMSNormalization"
 

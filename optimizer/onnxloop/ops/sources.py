@@ -15,9 +15,9 @@ from onnxloop.ops.table import (
     Reader,
     Tensors,
     UnknownError,
+    gather_vjp,
     known_dims,
     known_ints,
-    moved_back,
     register,
 )
 from onnxloop.ops.terms import Part, Term
@@ -146,7 +146,7 @@ class Resize(Operator):
     def derivative(self, node: Node, position: int, g: Term) -> Part:
         if node.attrs.get("mode", "nearest") != "nearest" or "crop" in node.attrs.get(_TRANSFORMATION, ""):
             raise UnknownError("it interpolates or crops")
-        return moved_back(node, g, *node.inputs[1:], dtype=INT32)  # ONNX Runtime resizes no int64
+        return gather_vjp(node, g, *node.inputs[1:], dtype=INT32)  # ONNX Runtime resizes no int64
 
 
 @register("EyeLike")

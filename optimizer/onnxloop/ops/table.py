@@ -190,7 +190,7 @@ def replaced(items: Sequence[Any], axis: int, *new: Any) -> tuple[Any, ...]:
     return (*items[:axis], *new, *items[axis + 1 :])
 
 
-def moved_back(node: Node, g: Term, *parameters: Value, dtype: Any = np.int64) -> Term:
+def gather_vjp(node: Node, g: Term, *parameters: Value, dtype: Any = np.int64) -> Term:
     """The derivative of any operator that only picks elements of its first input: it picks their positions too."""
     size, count = product(node.inputs[0].shape), product(node.output.shape)
     positions = g.of(g.build.range(0, 1, size)).cast(dtype).reshape(node.inputs[0].shape)

@@ -8,7 +8,7 @@ import numpy as np
 
 from onnxloop.graph import scalar
 from onnxloop.graph.scalar import BOOL, FLOAT16, Expr
-from onnxloop.graph.symbolic import Dim, Symbol, at_most, exact_quotient, slope, substitute
+from onnxloop.graph.symbolic import Dim, Symbol, at_most, exact_quotient, stride_of, substitute
 from onnxloop.kernels.codegen.render import (
     INFIX,
     Renderer,
@@ -268,14 +268,14 @@ class NestRenderer(Renderer):
 
     def _vector_operation(self, expr: Expr) -> str | None:
         op, name = expr.op, vector_type(operand_type(expr))
-        if op == "index" and slope(expr.data, self.lane) == 1 and expr.dtype.kind == "i":
+        if op == "index" and stride_of(expr.data, self.lane) == 1 and expr.dtype.kind == "i":
             first = self.dim(substitute(expr.data, {self.lane: 0}))
             return f"splat_{name}({first}) + __builtin_convertvector(lane_numbers(), {name})"
         if not has_vector_form(expr) or (op == "load" and not is_contiguous(expr, self.lane)):
             return None
         if op == "load":
             whole = self._transfer("load", expr)
-            if (step := slope(address_of(expr), self.lane)) == 1 or step is None:
+            if (step := stride_of(address_of(expr), self.lane)) == 1 or step is None:
                 return whole
             return f"{self.dim(step)} ? {whole} : {self.vector(scalar.substitute(expr, {self.lane: 0}))}"
         args = [self.vector(arg) for arg in expr.args]
@@ -317,7 +317,7 @@ class NestRenderer(Renderer):
             for lookup in scalar.lookups(target):
                 (self.vector if self.lane in lookup.symbols else self.scalar)(lookup.expr)
         for target, expr, value in zip(nest.targets, nest.values, values, strict=True):
-            if slope(address_of(target), self.lane) == 1:
+            if stride_of(address_of(target), self.lane) == 1:
                 self.line(f"{self._transfer('store', target, value)};")
                 continue
             with self._lane_loop(target):

@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxloop.graph import scalar
 from onnxloop.graph.scalar import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, Expr
-from onnxloop.graph.symbolic import Shape, Symbol, at_most, ceildiv, estimate, slope, symbols
+from onnxloop.graph.symbolic import Shape, Symbol, at_most, ceildiv, estimate, stride_of, symbols
 from onnxloop.kernels.cost import cost_of, counters_of, repeats, weight_bytes, work
 from onnxloop.kernels.ir import (
     Block,
@@ -62,7 +62,7 @@ def has_vector_form(expr: Expr) -> bool:
 
 def is_contiguous(access: Expr, axis: Symbol) -> bool:
     """Also true where a size of 1 may turn the axis into a broadcast at run time."""
-    step = slope(address_of(access), axis)
+    step = stride_of(address_of(access), axis)
     return step is not None and (step == 1 or (not isinstance(step, int) and at_most(step, 1) and at_most(-1, step)))
 
 
@@ -164,4 +164,4 @@ class _Chooser:
 def _only_dim(access: Expr, axis: Symbol) -> int | None:
     """The one axis of the buffer that moves with `axis`, element by element."""
     dims = [dim for dim, i in enumerate(position_of(access)) if axis in symbols(i)]
-    return dims[0] if len(dims) == 1 and slope(position_of(access)[dims[0]], axis) == 1 else None
+    return dims[0] if len(dims) == 1 and stride_of(position_of(access)[dims[0]], axis) == 1 else None

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from onnxloop.graph.scalar import FALSE, Expr
-from onnxloop.graph.symbolic import Dim, Symbol, ceildiv, estimate, exact_quotient, minimum, slope
+from onnxloop.graph.symbolic import Dim, Symbol, ceildiv, estimate, exact_quotient, minimum, stride_of
 from onnxloop.kernels.cost import counters_of, weights_in
 from onnxloop.kernels.cuda.blocking import ONE_THREAD, WHOLE_GRID, block_for_gpu, chain
 from onnxloop.kernels.cuda.mapping import WARP, Spread, parts_for
@@ -94,7 +94,7 @@ class _Planner:
 def _reads_rows(nest: Nest) -> bool:
     """Whether its reductions run along memory, other than through weights."""
     loads = [load for load in nest.loads if not is_packable(load)]
-    return any(slope(address_of(load), counter) == 1 for load in loads for counter in counters_of(nest))
+    return any(stride_of(address_of(load), counter) == 1 for load in loads for counter in counters_of(nest))
 
 
 def _reading_order(nest: Nest, load: Expr) -> list[Digit] | None:

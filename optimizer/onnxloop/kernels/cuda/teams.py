@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from onnxloop.graph import scalar
 from onnxloop.graph.scalar import FLOAT32, Expr, index
-from onnxloop.graph.symbolic import TYPICAL_SIZE, Symbol, at_most, ceildiv, estimate, product, slope
+from onnxloop.graph.symbolic import TYPICAL_SIZE, Symbol, at_most, ceildiv, estimate, product, stride_of
 from onnxloop.kernels.codegen.render import phases
 from onnxloop.kernels.cost import cost_of, counters_of, weight_bytes, weights_in, work
 from onnxloop.kernels.cuda.blocking import ONE_THREAD, Team, chain
@@ -164,7 +164,7 @@ class Piece:
         terms = [
             (load, k) for load in nest.loads if load not in plan.resident for k in counters_of(nest) & load.symbols
         ]
-        near = all(buffer_of(load) in self.private and slope(address_of(load), k) == 1 for load, k in terms)
+        near = all(buffer_of(load) in self.private and stride_of(address_of(load), k) == 1 for load, k in terms)
         return replace(plan, vector=_VECTOR if near else 1)
 
 
@@ -201,4 +201,4 @@ def _is_divisible(nest: Nest) -> bool:
 
 def _reads_columns(nest: Nest) -> bool:
     terms = [load for load in nest.loads if not is_packable(load) and not load.symbols.isdisjoint(counters_of(nest))]
-    return any(slope(address_of(load), nest.axes[-1]) == 1 for load in terms)
+    return any(stride_of(address_of(load), nest.axes[-1]) == 1 for load in terms)

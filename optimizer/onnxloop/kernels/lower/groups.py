@@ -9,7 +9,7 @@ from onnxloop.graph.ir import TENSOR, Graph, Node, Value, Weight, is_plain
 from onnxloop.graph.loop import Loop, enclosing_loop
 from onnxloop.graph.symbolic import as_atom, at_most, symbols
 from onnxloop.kernels.lower import cells
-from onnxloop.ops.elements import rehearse
+from onnxloop.ops.elements import runtime_checks
 from onnxloop.ops.recurrent import is_cell
 from onnxloop.ops.table import OPERATORS, UnknownError, operator_of
 from onnxloop.passes.journal import Entry
@@ -71,7 +71,7 @@ def _require_formula(node: Node) -> None:
     elif is_cell(node):
         cells.activations(node)
     elif not node.bodies:
-        rehearse(node)
+        runtime_checks(node)
 
 
 def _require_fixed_sizes(node: Node, root: Node) -> None:

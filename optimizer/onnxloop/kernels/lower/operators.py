@@ -12,7 +12,7 @@ from onnxloop.graph import scalar
 from onnxloop.graph.ir import Constant, Graph, Node, Value
 from onnxloop.graph.loop import UNLIMITED, Loop
 from onnxloop.graph.scalar import BOOL, TRUE, Expr, index, working_type
-from onnxloop.graph.symbolic import Dim, Shape, Symbol, as_atom, maximum, minimum, slope, symbols, within
+from onnxloop.graph.symbolic import Dim, Shape, Symbol, as_atom, maximum, minimum, stride_of, symbols, within
 from onnxloop.kernels.ir import (
     CAPACITY,
     NEEDS_CAPACITY,
@@ -51,7 +51,7 @@ def lower(nodes: Sequence[Node], results: Sequence[Value]) -> Lowered:
 
 
 def is_affine(positions: Sequence[Dim], axes: Sequence[Symbol]) -> bool:
-    return all(slope(i, axis) is not None for i in positions for axis in axes)
+    return all(stride_of(i, axis) is not None for i in positions for axis in axes)
 
 
 class Lowering:

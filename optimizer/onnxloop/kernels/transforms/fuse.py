@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from onnxloop.graph import scalar
 from onnxloop.graph.scalar import TRUE, Expr, cast
-from onnxloop.graph.symbolic import Dim, Shape, Symbol, estimate, product, slope, substitute, symbols
+from onnxloop.graph.symbolic import Dim, Shape, Symbol, estimate, product, stride_of, substitute, symbols
 from onnxloop.kernels.cost import TRANSCENDENTAL, arithmetic, cost_of, counters_of, repeats, weights_in
 from onnxloop.kernels.ir import (
     Block,
@@ -331,7 +331,7 @@ def _forwarding(
         return None
     if destination.role is Role.STATE and writers[source] > 1 and source not in rewritten:
         return None  # filled in parts, the state could no longer be cut into pieces
-    along = [slope(position_of(target)[-1], axis) for axis in _innermost(value) if target.dims]
+    along = [stride_of(position_of(target)[-1], axis) for axis in _innermost(value) if target.dims]
     turned = _innermost(value) != _innermost(target) and along != [1]
     if turned and any(isinstance(statement, Steps) and source in statement.writes for statement in block):
         return None  # each step would touch a cache line for each element
@@ -339,7 +339,7 @@ def _forwarding(
     if in_a_step or not _covers(value, copy.axes) or _writers(block[:position])[source] != writers[source]:
         return None
     if (
-        any(slope(i, axis) is None for i in position_of(target) for axis in copy.axes)
+        any(stride_of(i, axis) is None for i in position_of(target) for axis in copy.axes)
         or not symbols(*destination.shape) <= copy.symbols
     ):
         return None

@@ -8,7 +8,7 @@ from onnxloop.graph.branch import branches_of, is_if
 from onnxloop.graph.ir import Node, Value
 from onnxloop.graph.scalar import BOOL, FLOAT32, FLOAT64, INT32, INT64
 from onnxloop.ops.builder import Builder
-from onnxloop.ops.elements import rehearse
+from onnxloop.ops.elements import runtime_checks
 from onnxloop.ops.failure import can_fail
 from onnxloop.ops.table import is_pure, succeeds
 from onnxloop.passes.cleanup.known_branch import inline
@@ -44,7 +44,7 @@ def _large(value: Value) -> bool:
 def _cheap(node: Node) -> bool:
     if node.bodies or any(map(_large, filter(None, node.inputs + node.outputs))):
         return False
-    return is_pure(node) and not can_fail(node) and succeeds(rehearse, node) and not rehearse(node)
+    return is_pure(node) and not can_fail(node) and succeeds(runtime_checks, node) and not runtime_checks(node)
 
 
 def _select(build: Builder, condition: Value, a: Value, b: Value, result: Value) -> Value:

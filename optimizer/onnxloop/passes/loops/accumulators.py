@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from onnxloop.graph.ir import Node, Value
 from onnxloop.graph.loop import Carry, Loop
-from onnxloop.graph.symbolic import Shape, Symbol, at_most, slope, substitute, within
+from onnxloop.graph.symbolic import Shape, Symbol, at_most, stride_of, substitute, within
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.elements import KnownElements, has_plain_facts
 from onnxloop.ops.indexing import Scatter
@@ -78,10 +78,10 @@ def written_row(loop: Loop, node: Node) -> Writes:
         raise UnknownError("the scatter is not a plain write into a tensor of fixed shape")
     at: Shape = tuple(0 if size == 1 else Symbol(limit=size).dim for size in updates.shape)
     target = Scatter().targets(node, KnownElements(_INDEX_DEPTH))(at)
-    moving = [axis for axis, position in enumerate(target) if slope(position, loop.step_symbol) != 0]
+    moving = [axis for axis, position in enumerate(target) if stride_of(position, loop.step_symbol) != 0]
     if len(moving) == 1:
         (axis,) = moving
-        direction, start = slope(target[axis], loop.step_symbol), substitute(target[axis], {loop.step_symbol: 0})
+        direction, start = stride_of(target[axis], loop.step_symbol), substitute(target[axis], {loop.step_symbol: 0})
         spans = [
             pair for pair in zip(replaced(target, axis), replaced(data.shape, axis), strict=True) if pair != (0, 1)
         ]

@@ -14,7 +14,7 @@ from onnxloop.graph import scalar
 from onnxloop.graph.ir import Value, constant
 from onnxloop.graph.loop import UNLIMITED, Carry, Loop
 from onnxloop.graph.scalar import INT32, INT64
-from onnxloop.graph.symbolic import Call, Dim, Symbol, atoms_of, ceildiv, maximum, minimum, slope, substitute
+from onnxloop.graph.symbolic import Call, Dim, Symbol, atoms_of, ceildiv, maximum, minimum, stride_of, substitute
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.infer import infer, infer_anew, record
 from onnxloop.passes.rewriting import Context, after, settle
@@ -142,7 +142,7 @@ def _exit(loop: Loop, step: Symbol) -> Exit | None:
     assert limit is not None
     for test in tests:
         margin = _margin(test)
-        rate = None if margin is None else slope(margin, step)
+        rate = None if margin is None else stride_of(margin, step)
         first = None if margin is None else substitute(margin, {step: 0})
         if first is None or not isinstance(rate, int) or rate >= 0 or loop.body.varies(first):
             remaining.append(test)

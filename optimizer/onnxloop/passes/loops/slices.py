@@ -5,7 +5,7 @@ loop { Gather(x, T - 1 - step, axis 1) }   ->   loop(slice Transpose(Flip(x))) {
 
 from onnxloop.analysis.views import one_row
 from onnxloop.graph.loop import Loop
-from onnxloop.graph.symbolic import Dim, slope, substitute
+from onnxloop.graph.symbolic import Dim, stride_of, substitute
 from onnxloop.ops.builder import Builder
 from onnxloop.passes.rewriting import Context
 
@@ -32,5 +32,5 @@ def slice_inputs(loop: Loop, build: Builder, context: Context) -> None:
 
 def by_step(loop: Loop, position: Dim) -> tuple[Dim, int] | None:
     """`position` as a start known outside the loop and a constant, non-zero stride."""
-    stride, start = slope(position, loop.step_symbol), substitute(position, {loop.step_symbol: 0})
+    stride, start = stride_of(position, loop.step_symbol), substitute(position, {loop.step_symbol: 0})
     return (start, stride) if isinstance(stride, int) and stride and Builder(loop.graph).sees(start) else None

@@ -9,8 +9,8 @@ from onnxloop.graph.scalar import FLOAT32
 from onnxloop.ops.terms import Term
 
 # From the node, the position of an input, the gradient of the output, the output and the inputs.
-Slope = Callable[..., Term]
-FLAT = frozenset({"Ceil", "Floor", "Round", "Sign"})
+Derivative = Callable[..., Term]
+PIECEWISE_CONSTANT = frozenset({"Ceil", "Floor", "Round", "Sign"})
 SELU_ALPHA, SELU_GAMMA = 1.6732631921768188, 1.0507010221481323
 GELU_CUBIC = 0.044715
 
@@ -19,13 +19,13 @@ def _cosine(x: Term) -> Term:
     return x.op("Cos") if x.value.dtype == FLOAT32 else (x + math.pi / 2).op("Sin")  # ONNX Runtime has no double Cos
 
 
-def _bell(x: Term, width: float) -> Term:
+def _gaussian(x: Term, width: float) -> Term:
     return (x * x * (-1 / width)).op("Exp") * (1 / math.sqrt(math.pi * width))
 
 
 def _gelu(node: Node, g: Term, _: Term, x: Term) -> Term:
     if node.attrs.get("approximate") != "tanh":
-        return g * (((x * math.sqrt(0.5)).op("Erf") + 1) * 0.5 + x * _bell(x, 2))
+        return g * (((x * math.sqrt(0.5)).op("Erf") + 1) * 0.5 + x * _gaussian(x, 2))
     scale = math.sqrt(2 / math.pi)
     t = ((x + x * x * x * GELU_CUBIC) * scale).op("Tanh")
     return g * ((t + 1) + x * (1 - t * t) * (x * x * (3 * GELU_CUBIC) + 1) * scale) * 0.5
@@ -97,7 +97,7 @@ _UNARY: dict[str, Callable[[Node, Term, Term, Term], Term]] = {
     "Cos": lambda n, g, y, x: -g * x.op("Sin"),
     "Cosh": lambda n, g, y, x: g * x.op("Sinh"),
     "Elu": lambda n, g, y, x: g.where(x > 0, g * (y + n.attrs.get("alpha", 1.0))),
-    "Erf": lambda n, g, y, x: g * _bell(x, 1) * 2,
+    "Erf": lambda n, g, y, x: g * _gaussian(x, 1) * 2,
     "Exp": lambda n, g, y, x: g * y,
     "Gelu": _gelu,
     "HardSigmoid": lambda n, g, y, x: (g * n.attrs.get("alpha", 0.2)).where((y > 0).op("And", y < 1)),
@@ -122,12 +122,12 @@ _UNARY: dict[str, Callable[[Node, Term, Term, Term], Term]] = {
 }
 
 
-def _of_only_input(slope: Callable[[Node, Term, Term, Term], Term]) -> Slope:
-    return lambda node, _, g, y, x: slope(node, g, y, x)
+def _of_only_input(rule: Callable[[Node, Term, Term, Term], Term]) -> Derivative:
+    return lambda node, _, g, y, x: rule(node, g, y, x)
 
 
-SLOPES: dict[str, Slope] = {
-    **{name: _of_only_input(slope) for name, slope in _UNARY.items()},
+DERIVATIVES: dict[str, Derivative] = {
+    **{name: _of_only_input(rule) for name, rule in _UNARY.items()},
     "Add": lambda n, i, g, *_: g,
     "Clip": _clip,
     "Div": lambda n, i, g, y, a, b: -(g / b) * y if i else g / b,
