@@ -9,7 +9,8 @@ import onnxruntime as ort
 
 from onnxloop.graph.protos import GENERAL
 from onnxloop.passes.journal import Journal, Settings
-from onnxloop.passes.pipeline import PASSES, Stage, optimize_model
+from onnxloop.passes.ort.lower_loops import lower_loops
+from onnxloop.passes.pipeline import PASSES, Stage, optimize_model, rewritten
 from onnxloop.verify.compare import scales
 
 STEPS = (0, 1, 7)
@@ -84,7 +85,15 @@ def assert_close(got, expected):
             np.testing.assert_array_equal(a, b, strict=True)
 
 
-def optimized(model, feeds, **settings):
+def before_kernels(model, settings, journal):
+    """What the kernel compiler starts from."""
+    result = rewritten(model, settings, journal, stays_outside=lambda node: False)
+    for version in result.versions:
+        lower_loops(version.graph)
+    return result.written()
+
+
+def optimized(model, feeds, for_kernels=False, **settings):
     """The optimized model and the journal, once it has matched the original on every feed.
 
     Tests count operators, so loops only get a second copy in blocks where a budget is named.
@@ -92,7 +101,7 @@ def optimized(model, feeds, **settings):
     journal = Journal()
     if "memory_budget" not in settings:
         settings["skip"] = frozenset({"blocks", *settings.get("skip", ())})
-    result = optimize_model(model, Settings(**settings), journal)
+    result = (before_kernels if for_kernels else optimize_model)(model, Settings(**settings), journal)
     onnx.checker.check_model(result)
     before, after = session(model), session(result)
     for feed in feeds:

@@ -54,7 +54,7 @@ def finish(
     while True:  # a formula may itself use an operator that has no kernel
         context.entries.clear()
         sweep(graph, use_existing_kernels, context)
-        if not context.changed:
+        if not context.entries:
             break
     infer_graph(graph)
     infos = [helper.make_value_info(name, type_of(y)) for (name, _), y in zip(outputs, graph.outputs, strict=True)]

@@ -152,10 +152,10 @@ class Rewriter:
         attempt = self._compared(settings, checker)
         if attempt.check.status != "passed" or BLOCKS not in attempt.journal.rewrites_done():
             return attempt
-        rehearsal = self._compared(replace(settings, rehearsal=True), checker)
-        _discard(rehearsal, checker)
-        if rehearsal.differs:
-            return replace(attempt, check=replace(rehearsal.check, reason=f"in blocks, {rehearsal.check.reason}"))
+        stripped = self._compared(replace(settings, force_strips=True), checker)
+        _discard(stripped, checker)
+        if stripped.differs:
+            return replace(attempt, check=replace(stripped.check, reason=f"in blocks, {stripped.check.reason}"))
         return attempt
 
     def _compared(self, settings: Settings, checker: Checker) -> Attempt:

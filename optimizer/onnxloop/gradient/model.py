@@ -1,6 +1,6 @@
 """A model with its backward pass: the interface, and the rewrites before and after the backward sweep."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import onnx
 import onnx.inliner
@@ -21,18 +21,14 @@ from onnxloop.ops.layout import windows
 from onnxloop.ops.recurrent import is_cell
 from onnxloop.ops.table import UnknownError, succeeds
 from onnxloop.passes.journal import Journal, Settings
-from onnxloop.passes.pipeline import PASSES, Stage, all_passes, run_passes
+from onnxloop.passes.manager import FixedPoint, Pipeline, Stage, run_pipeline
+from onnxloop.passes.pipeline import AFTER_GRADIENT, BEFORE_GRADIENT, CLEAN
 from onnxloop.passes.prepare import finish, prepare, raise_opset
 from onnxloop.passes.recurrences.cell_loops import replace_by_loops
 from onnxloop.passes.rewriting import Context, each_loop, sweep
 from onnxloop.passes.versions.assumptions import Groups, merged, promise, promised
 
 SUFFIX = ".grad"
-_CLEAN = {entry.name for entry in PASSES if entry.stage == Stage.CLEAN}
-# A branch that was not taken may hold a NaN, which the gradient of a Where would spread.
-# Unswitching multiplies the loops, and hides the sequences that they build behind an If.
-_BEFORE = {entry.name for entry in PASSES if entry.stage <= Stage.STRUCTURE} - {"speculate", "unswitch"}
-_AFTER = _CLEAN | {"hoist", "slices"}
 
 
 def differentiate(
@@ -52,7 +48,7 @@ def differentiate(
     variables = [_as_input(value) if isinstance(value, Weight) else value for value in found]
     weights = {twin: value for twin, value in zip(variables, found, strict=True) if isinstance(value, Weight)}
     _set_inputs(graph, [*given, *weights], equal)
-    _run(graph, _BEFORE)
+    _run(graph, BEFORE_GRADIENT)
     _rewrite_path(graph, variables, _open_cell)
     if checkpoint:
         _rewrite_path(graph, variables, run_in_blocks)
@@ -70,9 +66,9 @@ def differentiate(
     shared = {build.op("Identity", value): seed for (value, _), seed in zip(floats, seeds, strict=True)}
     graph.set_outputs([*graph.outputs, *backpropagate(graph.live_nodes(), shared, variables, build)])
     loaded.outputs += results
-    _run(graph, _AFTER)
+    _run(graph, AFTER_GRADIENT)
     each_loop(_index_rows)(graph, Context("gradient", Settings()))
-    _run(graph, _CLEAN)
+    _run(graph, [FixedPoint(Stage.CLEAN, CLEAN)])
 
     if feed_weights:
         graph.notes.initializer.extend(_tensor(weight) for weight in weights.values())
@@ -136,9 +132,8 @@ def _set_inputs(graph: Graph, inputs: list[Value], equal: Groups) -> None:
     infer_graph(graph)
 
 
-def _run(graph: Graph, names: Collection[str]) -> None:
-    skipped = frozenset(entry.name for entry in all_passes() if entry.name not in names)
-    run_passes(graph, Settings(skip=skipped, small=True), Journal())
+def _run(graph: Graph, pipeline: Pipeline) -> None:
+    run_pipeline(pipeline, graph, Settings(), Journal())
     infer_graph(graph)
 
 
@@ -146,7 +141,7 @@ def _rewrite_path(graph: Graph, variables: Sequence[Value], rule: Callable[[Node
     path = between(graph.live_nodes(), variables, graph.outputs)
     chosen = {node for node in graph.walk() if not path.isdisjoint(node.outputs)}
     sweep(graph, lambda node, build, _: rule(node, build) if node in chosen else None, Context("gradient", Settings()))
-    _run(graph, _AFTER)
+    _run(graph, AFTER_GRADIENT)
 
 
 def _open_cell(node: Node, build: Builder) -> None:

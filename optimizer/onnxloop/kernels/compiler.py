@@ -1,6 +1,6 @@
 """From a model to the same model with kernels, and the library that holds them."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import onnx
 
@@ -73,10 +73,7 @@ def extract_kernels(
     proto: onnx.ModelProto, settings: Settings, journal: Journal
 ) -> tuple[onnx.ModelProto, dict[str, Program]]:
     """The optimized model with a call in place of each group, and the program behind each name that it calls."""
-    settings = replace(settings, for_kernels=REWRITE not in settings.skip)
-    if settings.device == "cpu":  # on a GPU, blocks would cost a loop its single launch
-        settings = replace(settings, stays_outside=stays_outside)
-    if (model := rewritten(proto, settings, journal)) is None:
+    if (model := rewritten(proto, settings, journal, None if REWRITE in settings.skip else stays_outside)) is None:
         return proto, {}
     functions, programs = {}, {}
     for version in model.versions:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from onnxloop.graph.ir import SEQUENCE, TENSOR, Graph, Node, Value
-from onnxloop.graph.loop import UNLIMITED, Loop
+from onnxloop.graph.loop import UNLIMITED, Carry, Loop
 from onnxloop.graph.symbolic import TYPICAL_SIZE, Dim, ceildiv, floordiv, maximum, product
 from onnxloop.memory.arena import GRAIN, Arena, Chunk
 from onnxloop.memory.buffers import BufferPlan, pattern_bytes, plan_buffers
@@ -21,9 +21,9 @@ from onnxloop.ops.recurrent import GATES, is_cell
 _ROW_RECORD = 400  # bytes on the heap for each tensor that a Loop or a sequence keeps
 _SAMPLES = 8  # steps of a Loop that are replayed
 _LUMPS = 16  # in which the rows of the steps between two of those are allocated
-WRITTEN_CARRIES = "written_carries"  # an attribute: the carries that a Loop has in the file, where passes removed some
 
 Scratch = Callable[[Node], Dim | None]  # the working memory of an If whose first branch defines a kernel
+Written = dict[Node, list[Carry]]  # the carries that each Loop has in the file, where passes removed some
 
 
 @dataclass(eq=False)
@@ -47,8 +47,10 @@ def _replays(loop: Loop, outermost: int) -> int:
 
 
 class Simulation:
-    def __init__(self, graph: Graph, sizes: Sizes, scratch: Scratch = lambda node: None):
-        self.sizes, self._scratch = sizes, scratch
+    def __init__(
+        self, graph: Graph, sizes: Sizes, scratch: Scratch = lambda node: None, written: Written | None = None
+    ):
+        self.sizes, self._scratch, self._written = sizes, scratch, written or {}
         self.timeline: dict[Node, int] = {}  # the most bytes that are live while each node runs
         self.peak: Moment | None = None
         self.at_peak: list[Allocation] = []
@@ -121,7 +123,7 @@ class Simulation:
         return copies
 
     def _pattern(self, graph: Graph) -> Chunk | None:
-        written = graph.parent.attrs.get(WRITTEN_CARRIES, ()) if graph.parent else ()
+        written = self._written.get(graph.parent, ()) if graph.parent else ()
         if any(value.type != TENSOR for value in [*graph.inputs, *(carry.current for carry in written)]):
             return None
         order, plan = self._plans[graph]
@@ -179,7 +181,7 @@ class Simulation:
                     results = {value: self._take_for(value) for value in fresh}
         else:
             temporary = self._steps(loop)
-            removed = [c for c in loop.attrs.get(WRITTEN_CARRIES, ()) if c.current not in loop.body.inputs]
+            removed = [c for c in self._written.get(loop, ()) if c.current not in loop.body.inputs]
             temporary += [self._take(c.final.name, bytes_of(c.initial) or 0) for c in removed]  # a Loop copies each
             results = {value: self._take_for(value) for value in fresh}
         self._note(loop)

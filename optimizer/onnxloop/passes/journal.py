@@ -16,15 +16,8 @@ class Settings:
     unroll: bool = False  # remove loops whose trip count is known
     small: bool = False  # keep re-rolled loops even where the unrolled form is faster
     device: str = "cpu"  # where the result is meant to run: one of DEVICES
-    for_kernels: bool = False  # the result feeds the kernel compiler
-    stays_outside: Callable[[Any], bool] = lambda node: False  # whether that compiler leaves a node to the runtime
     memory_budget: int = MEMORY_BUDGET  # bytes that a loop's batched work may hold before it runs in blocks of steps
-    rehearsal: bool = False  # blocks of a few steps instead, so that the short inputs of the check reach them
-
-    @property
-    def for_cuda_provider(self) -> bool:
-        """Whether ONNX Runtime's own CUDA kernels will run the loops."""
-        return self.device == "cuda" and not self.for_kernels
+    force_strips: bool = False  # strips of a few steps instead, so that the short inputs of the check reach them
 
 
 @dataclass(frozen=True)
@@ -43,6 +36,7 @@ class Journal:
     # Sees the graph before the first pass, with an empty name, and after each pass that changed it.
     watch: Callable[[str, Any], None] = lambda rewrite, graph: None
     watch_kernel: Callable[[Any], None] = lambda nodes: None  # sees the nodes of each kernel
+    dump: Callable[[str, Callable[[], str]], None] = lambda step, text: None  # gets the IR after each step
 
     def add(self, entry: Entry) -> None:
         self.entries[entry] = None

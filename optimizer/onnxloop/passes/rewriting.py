@@ -23,15 +23,13 @@ class Context:
     entries: list[Entry] = field(default_factory=list)
 
     def done(self, node: Node, detail: str) -> None:
-        """Every change must be recorded: that is how the pipeline knows to go on, and the check whom to blame."""
-        self.entries.append(Entry(self.name, True, _loop_name(node), "", detail))
+        """Record a change, for reports, and for the check to know whom to blame."""
+        if not is_finished(node.graph):
+            self.entries.append(Entry(self.name, True, _loop_name(node), "", detail))
 
     def declined(self, node: Node, reason: str) -> None:
-        self.entries.append(Entry(self.name, False, _loop_name(node), str(node), reason))
-
-    @property
-    def changed(self) -> bool:
-        return any(entry.done for entry in self.entries)
+        if not is_finished(node.graph):
+            self.entries.append(Entry(self.name, False, _loop_name(node), str(node), reason))
 
 
 def _loop_name(node: Node) -> str:
@@ -51,6 +49,11 @@ def unless(rare: Value, general: Branch, usual: Sequence[Value], build: Builder)
     first.set_outputs(general(Builder(first)))
     second.set_outputs(usual)
     return build.add(node).outputs
+
+
+def is_finished(graph: Graph) -> bool:
+    """Whether it lies in the first form of a `Versions`: a copy that reports do not speak of."""
+    return any(isinstance(scope.parent, Versions) and scope is scope.parent.bodies[0] for scope in graph.scopes())
 
 
 def open_bodies(node: Node) -> list[Graph]:

@@ -12,34 +12,41 @@ from onnxloop.graph.scalar import ignoring_overflow
 from onnxloop.graph.symbolic import TYPICAL_SIZE, Dim
 from onnxloop.memory.liveness import loop_liveness
 from onnxloop.memory.scratch import read_size
-from onnxloop.memory.simulation import WRITTEN_CARRIES, Simulation
+from onnxloop.memory.simulation import Simulation, Written
 from onnxloop.memory.sizes import Sizes
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.infer import infer_graph, record
+from onnxloop.passes import catalog
 from onnxloop.passes.cleanup.fold import fold
 from onnxloop.passes.journal import Journal, Settings
 from onnxloop.passes.loops.raise_loops import raise_loops
-from onnxloop.passes.pipeline import all_passes, run_passes
+from onnxloop.passes.manager import FixedPoint, Stage, run_pipeline
 from onnxloop.passes.prepare import KERNEL_DOMAIN, prepare
 from onnxloop.passes.rewriting import Context, sweep
 from onnxloop.passes.versions.assumptions import by_name
 from onnxloop.record import Footprint, Held, LoopMemory, Point
 
 # These reveal trip counts and shapes, and change the allocations no more than ONNX Runtime's own clean-up does.
-_REVEALING = frozenset({"carries", "counters", "widen", "sequences"})
-_KERNEL = "onnxloop_kernel"  # an attribute of the If that stands for a kernel, and the name of its condition
+_REVEALING = [FixedPoint(Stage.STRUCTURE, (catalog.CARRIES, catalog.COUNTERS, catalog.WIDEN, catalog.SEQUENCES))]
+_TAKEN = "onnxloop_kernel"  # the condition of the If that stands for a kernel
 
 
 @ignoring_overflow()
 def footprint(proto: onnx.ModelProto, shapes: Mapping[str, Sequence[int]] | None = None) -> Footprint:
     """`shapes` are those of some inputs. A compiled model is taken to run with its library, on one thread."""
-    model = prepare(_with_kernels_marked(proto), Context("loops", Settings()), by_name(proto))
+    notes = {function.name: function.doc_string for function in proto.functions if function.domain == KERNEL_DOMAIN}
+    model = prepare(_with_kernels_marked(proto) if notes else proto, Context("loops", Settings()), by_name(proto))
     if model is None:
         return Footprint(0, 0, None, [], [], [], {}, [], ["the model's opset is too old"])
     graph = model.graph
     assumed = _fix_inputs(graph, shapes or {})
+    written: Written = {node: node.carries for node in graph.walk() if isinstance(node, Loop)}
     _reveal(graph)
-    run = Simulation(graph, sizes := Sizes(), _scratch)
+
+    def scratch(node: Node) -> Dim | None:
+        return read_size(notes.get(node.name) or "?", node.inputs[1:]) if _is_kernel(node) else None
+
+    run = Simulation(graph, sizes := Sizes(), scratch, written)
     live = Counter[str]()
     for allocation in run.at_peak:
         live[allocation.name] += allocation.bytes
@@ -58,23 +65,20 @@ def footprint(proto: onnx.ModelProto, shapes: Mapping[str, Sequence[int]] | None
 
 def _with_kernels_marked(proto: onnx.ModelProto) -> onnx.ModelProto:
     """Each kernel goes into an If that is always taken: its function gives the shapes, and it stays one node."""
-    notes = {function.name: function.doc_string for function in proto.functions if function.domain == KERNEL_DOMAIN}
-    if not notes:
-        return proto
     marked = onnx.ModelProto()
     marked.CopyFrom(proto)
-    marked.graph.initializer.append(onnx.helper.make_tensor(_KERNEL, onnx.TensorProto.BOOL, [], [True]))
+    marked.graph.initializer.append(onnx.helper.make_tensor(_TAKEN, onnx.TensorProto.BOOL, [], [True]))
     for node in [node for node in nested_nodes(marked.graph.node) if node.domain == KERNEL_DOMAIN]:
-        inner = [f"{name}/{_KERNEL}" for name in node.output]
+        inner = [f"{name}/{_TAKEN}" for name in node.output]
         call = onnx.helper.make_node(node.op_type, node.input, inner, domain=KERNEL_DOMAIN)
         taken = onnx.GraphProto(node=[call], output=[onnx.ValueInfoProto(name=name) for name in inner])
-        attrs = {"then_branch": taken, "else_branch": onnx.GraphProto(), _KERNEL: notes.get(node.op_type) or "?"}
-        node.CopyFrom(onnx.helper.make_node("If", [_KERNEL, *node.input], node.output, node.op_type, **attrs))
+        attrs = {"then_branch": taken, "else_branch": onnx.GraphProto()}
+        node.CopyFrom(onnx.helper.make_node("If", [_TAKEN, *node.input], node.output, node.op_type, **attrs))
     return marked
 
 
-def _scratch(node: Node) -> Dim | None:
-    return read_size(str(node.attrs[_KERNEL]), node.inputs[1:]) if _KERNEL in node.attrs else None
+def _is_kernel(node: Node) -> bool:
+    return node.op == "If" and node.inputs[0].name == _TAKEN
 
 
 def _fix_inputs(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> list[str]:
@@ -94,17 +98,14 @@ def _fix_inputs(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> list[str]:
 
 
 def _reveal(graph: Graph) -> None:
-    settings, journal = Settings(skip=frozenset(entry.name for entry in all_passes()) - _REVEALING), Journal()
-    for node in graph.walk():
-        if isinstance(node, Loop):
-            node.attrs[WRITTEN_CARRIES] = node.carries
+    settings, journal = Settings(), Journal()
     sweep(graph, _fold_constants, Context("fold", settings))
-    run_passes(graph, settings, journal)
+    run_pipeline(_REVEALING, graph, settings, journal)
     while scans := _scans(graph):  # those whose ranks only folding has shown
         raise_loops(graph, Context("loops", settings))
         if _scans(graph) == scans:
             break
-        run_passes(graph, settings, journal)
+        run_pipeline(_REVEALING, graph, settings, journal)
     for node in reversed(list(graph.walk())):  # what the passes left behind
         if not node.bodies and not any(value.users for value in node.outputs):
             node.remove()
@@ -122,7 +123,7 @@ def _scans(graph: Graph) -> int:
 
 
 def _label(node: Node) -> str:
-    return f"kernel '{node.name}'" if _KERNEL in node.attrs else str(node)
+    return f"kernel '{node.name}'" if _is_kernel(node) else str(node)
 
 
 def _point(node: Node, live: int) -> Point:

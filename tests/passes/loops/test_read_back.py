@@ -52,7 +52,7 @@ def test_a_decoder_that_stops_at_its_end_token_has_fixed_shapes():
         every = ReduceMin(seen) stop = Cast<to = 9>(every) done2 = Or(done, stop) on = Not(done2)"""
     model = decoder(read, np.zeros((2, 7), np.int64), states=["bool[] done = first -> done2 -> v"])
     assert "ScatterElements" not in per_step(optimized(model, FEEDS)[0])
-    graph = rewritten(model, Settings(for_kernels=True), Journal()).versions[-1].graph
+    graph = rewritten(model, Settings(), Journal(), lambda node: False).versions[-1].graph
     (view,) = [node for node in graph.walk() if isinstance(node, Loop)]
     assert all(map(view.keeps_shape, view.carries))
     assert all(view.body.outer_shape(value) is not None for node in view.body.walk() for value in node.outputs)

@@ -12,21 +12,24 @@ from onnxloop.ops.table import Operator, operator_of
 from onnxloop.passes.rewriting import Context, sweep
 
 
-def widen_float16(graph: Graph, context: Context) -> None:
+def has_float16_arithmetic(graph: Graph, context: Context) -> bool:
+    """On a GPU each operator rounds, wherever it stands."""
+    return context.settings.device == "cpu" and any(_computes(node) and _can_widen(node) for node in graph.walk())
+
+
+def widen_around_loops(graph: Graph, context: Context) -> None:
     """Where nothing moves, the graph stays as it is, and fast on devices that compute in float16."""
-    if context.settings.for_kernels or any(node.bodies for node in graph.live_nodes()):
+    if any(node.bodies for node in graph.live_nodes()):
         widen(graph, context)
 
 
-def widen(graph: Graph, context: Context) -> bool:
-    """Whether anything changed."""
+def widen(graph: Graph, context: Context) -> None:
     wide: dict[Value, Value] = {}  # what each rounded result was before
 
     def rule(node: Node, build: Builder, _: Context) -> None:
         halves = [value for value in node.inputs if value and value.dtype == FLOAT16]
         unrounded = {value: wide[value] for value in halves if value in wide and value.graph is node.graph}
-        computes = node.op != "Cast" and not operator_of(node).moves_data_only
-        if not halves or not _can_widen(node) or not (computes or unrounded):
+        if not (_computes(node) or unrounded) or not _can_widen(node):
             return
         inputs = [(unrounded.get(x) or build.cast(x, FLOAT32)) if x in halves else x for x in node.inputs]
         for old, new in zip(node.outputs, build.like(node, inputs), strict=True):
@@ -37,9 +40,13 @@ def widen(graph: Graph, context: Context) -> bool:
         node.remove()
         context.done(node, "computed on float16 in float32, as ONNX Runtime does")
 
-    if context.settings.device == "cpu" and any(x.dtype == FLOAT16 for node in graph.walk() for x in node.inputs):
+    if has_float16_arithmetic(graph, context):
         sweep(graph, rule, context)
-    return bool(wide)
+
+
+def _computes(node: Node) -> bool:
+    reads_float16 = any(value.dtype is not None and value.dtype == FLOAT16 for value in node.inputs)
+    return reads_float16 and node.op != "Cast" and not operator_of(node).moves_data_only
 
 
 def _can_widen(node: Node) -> bool:

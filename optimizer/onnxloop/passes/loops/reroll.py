@@ -17,7 +17,7 @@ from onnxloop.graph.symbolic import estimate
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.infer import infer, infer_graph
 from onnxloop.ops.table import UnknownError, operator_of
-from onnxloop.passes.cleanup.float16 import widen
+from onnxloop.passes.cleanup.float16 import has_float16_arithmetic, widen
 from onnxloop.passes.loops.rows import stacked
 from onnxloop.passes.rewriting import Context, after, size_of
 
@@ -27,7 +27,8 @@ _STEP_COST = 32  # in small operators: next to this much work, what a loop adds 
 _OPERATOR_ELEMENTS = 4096  # arithmetic that takes as long as starting an operator
 
 
-def reroll(graph: Graph, context: Context) -> None:
+def reroll(graph: Graph, context: Context, always: bool = False) -> None:
+    """With `always`, also where ONNX Runtime would run the unrolled steps faster."""
     if context.settings.unroll:
         return
     if graph.parent is None:
@@ -35,14 +36,17 @@ def reroll(graph: Graph, context: Context) -> None:
     nodes = graph.live_nodes()
     for node in nodes:
         for body in node.bodies:
-            reroll(body, context)
+            reroll(body, context, always)
     in_loop = isinstance(graph.parent, Loop)
     runs = _runs(nodes, in_loop)
     if 2 * _covered(runs) < len(nodes) and not in_loop:
         other = demand_order(graph)
         if _covered(more := _runs(other, in_loop)) > _covered(runs):
             nodes, runs = other, more
-    if not runs or (graph.parent is None and widen(graph, context)):  # a carry would round what is float16
+    if not runs:
+        return
+    if graph.parent is None and has_float16_arithmetic(graph, context):  # a carry would round it
+        widen(graph, context)
         return
     graph.nodes, done = [], 0
     build = Builder(graph)
@@ -51,7 +55,7 @@ def reroll(graph: Graph, context: Context) -> None:
             graph.append(node)
         done = run.start
         try:
-            done = _roll_if_worthwhile(nodes, run, build, context).end
+            done = _roll_if_worthwhile(nodes, run, always or context.settings.small, build, context).end
         except UnknownError as reason:
             context.declined(nodes[run.start], str(reason))
     graph.nodes += nodes[done:]
@@ -70,13 +74,13 @@ def _covered(runs: list[Run]) -> int:
     return sum(run.end - run.start for run in runs)
 
 
-def _roll_if_worthwhile(nodes: list[Node], run: Run, build: Builder, context: Context) -> Run:
-    settings, holder = context.settings, build.graph.parent
+def _roll_if_worthwhile(nodes: list[Node], run: Run, always: bool, build: Builder, context: Context) -> Run:
+    holder = build.graph.parent
     if isinstance(holder, Loop) and (_covered([run]) < len(nodes) or holder.slices or holder.stacks):
         raise UnknownError("the repeated steps are only a part of what the loop does")
     if isinstance(holder, Loop) and _reads_rows(nodes, run):
         raise UnknownError("the repeated steps differ in what they read, so the two loops could not become one")
-    if not settings.small and not settings.for_kernels:
+    if not always:
         if _only_cuts_ranges(nodes, run):
             raise UnknownError("the steps are independent and read ranges, which cannot be batched")
         cost = sum(map(_cost, nodes[run.start : run.start + run.period]))

@@ -13,10 +13,17 @@ from onnxloop.passes.rewriting import Context
 MOST_NODES = 500_000  # that all unrolled loops of a model may make together
 
 
+def unroll_single_step(loop: Loop, build: Builder, context: Context) -> None:
+    if loop.trips in (0, 1):
+        _unroll(loop, build, context)
+
+
 def unroll(loop: Loop, build: Builder, context: Context) -> None:
-    trips, asked = loop.trips, context.settings.unroll and not context.settings.for_kernels
-    if not asked and trips not in (0, 1):
-        return
+    (_unroll if context.settings.unroll else unroll_single_step)(loop, build, context)
+
+
+def _unroll(loop: Loop, build: Builder, context: Context) -> None:
+    trips = loop.trips
     root, step_nodes = loop.graph.scopes()[-1], 1 + sum(1 for _ in loop.body.walk())
     if not isinstance(trips, int):
         context.declined(loop, "the number of steps is only known at run time")

@@ -19,7 +19,8 @@ LARGE_GROWTH = 4  # the same for a large result, next to which one more operator
 _SMALL = 512  # elements a step
 
 
-def batch_inputs(loop: Loop, build: Builder, context: Context) -> None:
+def batch_inputs(loop: Loop, build: Builder, context: Context, all_flags: bool = True) -> None:
+    """With `all_flags`, a vector of booleans leaves however much it grows, since `cells` looks for masks there."""
     if not loop.counted:
         return
     rows = {part.element: part.source for part in loop.slices}
@@ -35,7 +36,7 @@ def batch_inputs(loop: Loop, build: Builder, context: Context) -> None:
         if not blocks.isdisjoint(node.output.shape or ()):
             context.declined(node, "it works on a whole block of inner steps already")
             continue
-        flags = node.output.dtype == BOOL and len(node.output.shape or ()) == 1 and not context.settings.for_kernels
+        flags = all_flags and node.output.dtype == BOOL and len(node.output.shape or ()) == 1
         if reason := obstacle(loop, node) or (None if flags else _too_large(loop, node, inner)):
             context.declined(node, reason)
             continue

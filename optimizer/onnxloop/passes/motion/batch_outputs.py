@@ -14,8 +14,8 @@ _MOST_GROWTH = 4  # of what has to be stacked instead
 _SMALL = 512  # elements a step
 
 
-def batch_outputs(loop: Loop, build: Builder, context: Context) -> None:
-    moved = _choose(loop, context)
+def batch_outputs(loop: Loop, build: Builder, context: Context, products_only: bool = False) -> None:
+    moved = _choose(loop, products_only, context)
     sources = {part.element: part.source for part in loop.slices}
     produced = {value for node in moved for value in node.outputs}
     finished = [stack for stack in loop.stacks if stack.element in produced or stack.element in sources]
@@ -34,10 +34,10 @@ def batch_outputs(loop: Loop, build: Builder, context: Context) -> None:
     context.done(loop, "computed work on the outputs for all steps at once")
 
 
-def _choose(loop: Loop, context: Context) -> list[Node]:
+def _choose(loop: Loop, products_only: bool, context: Context) -> list[Node]:
     recurrent = ancestors(loop.body, [loop.proceed, *(carry.next for carry in loop.carries)])
     candidates = [node for node in loop.body.live_nodes() if recurrent.isdisjoint(node.outputs)]
-    if context.settings.for_kernels:  # in a kernel only products gain from it
+    if products_only:  # and what follows them; in a kernel nothing else gains
         products = [value for node in candidates if reads_weights(loop, node) for value in node.outputs]
         gaining = descendants(loop.body, products)
         candidates = [node for node in candidates if not gaining.isdisjoint(node.outputs)]

@@ -20,8 +20,6 @@ Rows = tuple[Value, int]  # a tensor, and the axis along which it has one row fo
 
 
 def sink_producers(loop: Loop, build: Builder, context: Context) -> None:
-    if context.settings.for_kernels:  # a kernel makes this choice itself
-        return
     plans = {}
     for source, element in loop.slices:
         if element.shape is not None and is_large(element.shape):

@@ -20,8 +20,6 @@ from onnxloop.ops.infer import infer_graph, record
 from onnxloop.ops.layout import permutation
 from onnxloop.ops.table import replaced
 
-OVER_BLOCKS = "/blocks"  # ends the name of a loop over blocks
-
 
 class BlockBody:
     """Passes can work on `graph` before the length of a block is chosen. Its inputs are the states and the rows."""
@@ -107,7 +105,7 @@ class BlockBody:
         assert length.item is not None
         self._length.replace_with(inside.size(minimum(length.item, loop.trips - first)))
 
-        outer = Loop(build.size(maximum(starts.shape[0], 1)), self.graph, loop.name + OVER_BLOCKS)
+        outer = Loop(build.size(maximum(starts.shape[0], 1)), self.graph, f"{loop.name}/blocks")
         outer.update(
             carries=[
                 Carry(self._outer(carry.initial), state, following, Value(carry.final.name))

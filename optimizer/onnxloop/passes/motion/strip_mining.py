@@ -7,7 +7,6 @@ take the second branch, which is what the model would be without this pass.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from onnxloop.graph.clone import clone
 from onnxloop.graph.ir import TENSOR, Constant, Graph, Node, Value, constant, is_plain
@@ -20,25 +19,26 @@ from onnxloop.memory.sizes import Sizes
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.infer import infer_graph
 from onnxloop.ops.table import is_pure
-from onnxloop.passes.journal import Journal, Settings
+from onnxloop.passes.journal import Journal
+from onnxloop.passes.manager import Pipeline, run_pipeline
 from onnxloop.passes.motion.strip import BlockBody
 from onnxloop.passes.rewriting import Context, Versions
 
 BLOCKS = "blocks"
 _LAYOUT = ("Slice", "Transpose")
 _TRIAL_STEPS = 4096
-_REHEARSAL_STEPS = 4
+_FORCED_STEPS = 4
 _BLOCKS_IN_BUDGET = 4  # which leaves room for the results, and for holes in the arena
 _MOST_STEPS = 2**17  # a loop that needs more to reach the budget holds less a step than ONNX Runtime's Loop does
 
-Optimizer = Callable[[Graph, Settings, Journal], None]
+IsHeld = Callable[[Node], bool]  # whether ONNX Runtime holds the node's results; a kernel tiles its own work
 
 
-def block_loops(optimize: Optimizer, graph: Graph, context: Context) -> None:
+def strip_mine(graph: Graph, context: Context, pipeline: Pipeline = (), is_held: IsHeld = lambda _: True) -> None:
     if context.settings.unroll:
         return
     infer_graph(graph)
-    loops = [node for node in graph.live_nodes() if isinstance(node, Loop) and _is_candidate(node, context)]
+    loops = [node for node in graph.live_nodes() if isinstance(node, Loop) and _is_candidate(node, is_held, context)]
     others = [node for node in graph.live_nodes() if node.bodies]
     while loops:
         group = [loops.pop(0)]
@@ -46,19 +46,19 @@ def block_loops(optimize: Optimizer, graph: Graph, context: Context) -> None:
             if other.trips == group[0].trips and _is_convex(graph, _region([*group, other])):
                 group.append(other)
                 loops.remove(other)
-        if _split(group, optimize, context):
+        if _split(group, pipeline, is_held, context):
             others = [node for node in others if node not in group]
     for node in others:
         if not (isinstance(node, Loop) and node.slices):
             for body in node.bodies:
-                block_loops(optimize, body, context)
+                strip_mine(body, context, pipeline, is_held)
     sort_nodes(graph)
 
 
-def _is_candidate(loop: Loop, context: Context) -> bool:
+def _is_candidate(loop: Loop, is_held: IsHeld, context: Context) -> bool:
     if not loop.counted or not (loop.slices or loop.stacks) or not Builder(loop.graph).sees(loop.trips):
         return False
-    if _is_all_fused([loop, *loop.body.live_nodes()], context.settings):
+    if not any(map(is_held, [loop, *loop.body.live_nodes()])):
         return False
     made = [bytes_of(value) for node in loop.body.walk() for value in node.outputs if value]
     most = sum(estimate(size) for size in [*made, *map(bytes_of, loop.body.inputs)] if size is not None)
@@ -74,11 +74,6 @@ def _is_candidate(loop: Loop, context: Context) -> bool:
     else:
         return True
     return False
-
-
-def _is_all_fused(nodes: list[Node], settings: Settings) -> bool:
-    """A kernel cuts the work that it holds into blocks itself."""
-    return settings.for_kernels and not any(map(settings.stays_outside, nodes))
 
 
 def _region(loops: list[Loop]) -> list[Node]:
@@ -108,21 +103,23 @@ def _is_convex(graph: Graph, region: list[Node]) -> bool:
     return between <= made
 
 
-def _split(loops: list[Loop], optimize: Optimizer, context: Context) -> bool:
+def _split(loops: list[Loop], pipeline: Pipeline, is_held: IsHeld, context: Context) -> bool:
     graph, region, budget = loops[0].graph, _region(loops), context.settings.memory_budget
     long, short = Graph(graph.opset, name="in_blocks"), Graph(graph.opset, name="at_once")
     choice = Versions("If", [Value("long")], attrs={"then_branch": long, "else_branch": short})
     choice.graph = graph
     outside, build, twins = Builder(graph), Builder(long), dict[Value, Value]()
-    rates, rehearsal = dict[Loop, Dim](), context.settings.rehearsal
+    rates, forced = dict[Loop, Dim](), context.settings.force_strips
     for node in region:
         if not isinstance(node, Loop):
             build.add(clone(node, twins))
             continue
         block = BlockBody(node, build, twins, region)
-        rates[node] = _bytes_a_step(block, optimize, context.settings, region)
+        run_pipeline(pipeline, block.graph, context.settings, Journal())
+        infer_graph(block.graph)
+        rates[node] = _bytes_a_step(block, budget, region) if any(map(is_held, block.graph.live_nodes())) else 0
         fitting = build.op("Div", constant(budget // _BLOCKS_IN_BUDGET), build.size(maximum(rates[node], 1)))
-        twins |= block.repeat(constant(_REHEARSAL_STEPS) if rehearsal else build.op("Add", fitting, constant(1)))
+        twins |= block.repeat(constant(_FORCED_STEPS) if forced else build.op("Add", fitting, constant(1)))
     if not any(rates.values()):
         choice.remove()
         return False
@@ -131,7 +128,7 @@ def _split(loops: list[Loop], optimize: Optimizer, context: Context) -> bool:
     members = set[Node | Graph](region)
     made = [value for node in region for value in node.outputs]
     results = [value for value in made if not members.issuperset(scope_user(user, graph) for user in value.users)]
-    choice.set_inputs([_exceeds(loops[0].trips * sum(rates.values()), 0 if rehearsal else budget, outside)])
+    choice.set_inputs([_exceeds(loops[0].trips * sum(rates.values()), 0 if forced else budget, outside)])
     choice.set_outputs(Value(value.name) for value in results)
     for old, new in zip(results, choice.outputs, strict=True):
         old.replace_with(new, keep=[user for user in old.users if scope_user(user, graph) in members])
@@ -146,12 +143,8 @@ def _split(loops: list[Loop], optimize: Optimizer, context: Context) -> bool:
     return True
 
 
-def _bytes_a_step(block: BlockBody, optimize: Optimizer, settings: Settings, region: list[Node]) -> Dim:
+def _bytes_a_step(block: BlockBody, budget: int, region: list[Node]) -> Dim:
     """What the block holds at its peak for each step, once it is optimized; 0 unless blocks would save memory."""
-    optimize(block.graph, replace(settings, skip=settings.skip | {BLOCKS, "order"}), Journal())
-    infer_graph(block.graph)
-    if _is_all_fused(block.graph.live_nodes(), settings):
-        return 0
     run = Simulation(block.graph, Sizes({block.length: _TRIAL_STEPS}))
     held = sum(allocation.size for allocation in run.at_peak if block.length in symbols(allocation.size))
     returned = sum(bytes_of(value) or 0 for value in block.stacked)
@@ -167,7 +160,7 @@ def _bytes_a_step(block: BlockBody, optimize: Optimizer, settings: Settings, reg
     leading = {atoms: size for atoms, size in terms.items() if 16 * size >= largest}  # a shorter test at run time
     rate: Dim = sum((Poly({atoms: 1}) if atoms else 1) * max(round(size * scale), 1) for atoms, size in leading.items())
     most = block.loop.trips if isinstance(block.loop.trips, int) else _MOST_STEPS
-    return rate if estimate(rate) * most > settings.memory_budget else 0
+    return rate if estimate(rate) * most > budget else 0
 
 
 def _exceeds(size: Dim, budget: int, build: Builder) -> Value:

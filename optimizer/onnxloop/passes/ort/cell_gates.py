@@ -22,7 +22,7 @@ _FEWEST_TOGETHER = 3  # of some gates only: cutting twice costs as much as two o
 
 
 def merge_gates(node: Node, build: Builder, context: Context) -> None:
-    if context.settings.for_kernels or node.domain or not (loop := step_of(node)):
+    if node.domain or not (loop := step_of(node)):
         return
     if node.op == "Slice" and _split_once(node, build):
         context.done(loop, "cut a tensor into its gates with one Split")

@@ -17,8 +17,13 @@ _FEWEST_ELEMENTS = 256  # of each matrix: runtimes multiply a stack of matrices 
 _MOST_POSITIONS = 4  # of a Conv's output: with more, its own product is wide enough
 
 
+def contract_convolution(node: Node, build: Builder, context: Context) -> None:
+    if node.op == "Conv":
+        contract(node, build, context)
+
+
 def contract(node: Node, build: Builder, context: Context) -> None:
-    if node.domain or node.op not in (("Conv",) if context.settings.for_kernels else ("ReduceSum", "Conv")):
+    if node.domain or node.op not in ("ReduceSum", "Conv"):
         return
     if node.output.dtype != FLOAT32 or any(value.shape is None for value in node.inputs + node.outputs if value):
         return

@@ -13,7 +13,7 @@ from onnxloop.provider.table import cudnn_refusal
 
 
 def expand_cell(node: Node, build: Builder, context: Context) -> None:
-    if not context.settings.for_cuda_provider or not is_cell(node):
+    if not is_cell(node):
         return
     if len(node.inputs) > PEEPHOLES and not node.inputs[PEEPHOLES]:  # the provider only counts the inputs
         node.set_inputs(node.inputs[:PEEPHOLES])

@@ -25,7 +25,7 @@ _WIDER = tuple(map(np.dtype, ("int32", "int64", "float64")))
 
 
 def replace_missing_operator(node: Node, build: Builder, context: Context) -> None:
-    if not context.settings.for_cuda_provider or node.domain or isinstance(node, Loop):
+    if node.domain or isinstance(node, Loop):
         return
     if not enclosing_loop(node.graph) or not (reason := _missing(node, _types(node.inputs), _types(node.outputs))):
         return

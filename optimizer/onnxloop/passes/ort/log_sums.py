@@ -19,14 +19,10 @@ from onnxloop.ops.builder import Builder
 from onnxloop.passes.rewriting import Context, settle
 
 _MOST_SMALL = 512  # elements
-_CHOSEN = "chosen_for_small_sizes"  # an attribute that marks the loop to leave alone; lowering drops it
 
 
 def expand_log_sums(loop: Loop, build: Builder, context: Context) -> None:
-    # On CUDA, each part would be a launch.
-    if context.settings.for_kernels or context.settings.device == "cuda":
-        return
-    if _CHOSEN in loop.attrs or not (sums := _log_sums(loop)):
+    if not (sums := _log_sums(loop)):
         return
     size = product(sums[0].inputs[0].shape)
     if at_most(_MOST_SMALL + 1, size) or not build.sees(size) or context.settings.small:
@@ -58,8 +54,6 @@ def _copy(loop: Loop, used: list[Value], expanded: bool, build: Builder) -> list
     assert isinstance(copy, Loop)
     if expanded:
         _expand(copy)
-    else:
-        copy.attrs[_CHOSEN] = 1
     return [twins[value] for value in used]
 
 

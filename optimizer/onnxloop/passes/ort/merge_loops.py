@@ -13,8 +13,6 @@ _MOST_ELEMENTS = 2**17  # that a step of both reads again: they should stay in t
 
 
 def merge_loops(graph: Graph, context: Context) -> None:
-    if context.settings.for_kernels:
-        return
     earlier: list[Loop] = []
     for node in graph.live_nodes():
         for body in node.bodies:

@@ -55,7 +55,7 @@ def split_product(node: Node, build: Builder, context: Context) -> None:
 
 
 def merge_products(node: Node, build: Builder, context: Context) -> None:
-    if context.settings.for_kernels or not (given := _in_step(node)):
+    if not (given := _in_step(node)):
         return
     merged = {}
     for other in given.x.outputs:
@@ -82,7 +82,7 @@ def _activation(node: Node) -> str:
 
 
 def fold_into_product(node: Node, build: Builder, context: Context) -> None:
-    if context.settings.for_kernels or node.domain or node.op not in ("Add", "Mul", "Div"):
+    if node.domain or node.op not in ("Add", "Mul", "Div"):
         return
     for inner, other in (node.inputs, node.inputs[::-1])[: 1 + (node.op != "Div")]:
         given = _in_step(inner.producer)

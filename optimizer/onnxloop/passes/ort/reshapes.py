@@ -18,8 +18,6 @@ Chain = list[tuple[Node, Value]]  # nodes in order, each with the input through 
 
 
 def cancel_reshapes(loop: Loop, build: Builder, context: Context) -> None:
-    if context.settings.for_kernels:
-        return
     for node in loop.body.live_nodes():
         chain = _chain(loop, node.inputs[0], node.output.shape) if _can_go(loop, node) else []
         if len(chain) > 1 or (chain and not changes_ones(chain[0][0])):

@@ -20,7 +20,6 @@ from onnxloop.graph.symbolic import Shape, at_most, product
 from onnxloop.ops.builder import Branch, Builder
 from onnxloop.ops.layout import can_reshape
 from onnxloop.ops.table import UnknownError, is_pure
-from onnxloop.passes.journal import Settings
 from onnxloop.passes.loops.known_carries import solve
 from onnxloop.passes.recurrences.cell_loops import CellLoop
 from onnxloop.passes.recurrences.directions import unflipped
@@ -31,8 +30,8 @@ _TINY = 64  # elements
 _LARGEST_WEIGHT = 1e12  # no sum of products with numbers whose squares are finite overflows
 
 
-def recognize_cells(loop: Loop, build: Builder, context: Context) -> None:
-    for hidden in [] if context.settings.for_kernels else loop.carries:
+def recognize_cells(loop: Loop, build: Builder, context: Context, cudnn: bool = False) -> None:
+    for hidden in loop.carries:
         state = hidden.current
         if not loop.keeps_shape(hidden) or not is_float(state) or not state.shape:
             continue
@@ -43,7 +42,7 @@ def recognize_cells(loop: Loop, build: Builder, context: Context) -> None:
             if (cell := match_cell(loop, hidden, mask, new)) is None:
                 continue
             twins = [carry for carry in loop.carries if mask and is_twin(loop, carry, hidden)]
-            _require_operator(loop, cell, context.settings)
+            _require_operator(loop, cell, cudnn, context.settings.small)
             _require_private(loop, cell, twins, mask, new)
         except UnknownError as reason:
             context.declined(new.producer or loop, str(reason))
@@ -61,7 +60,7 @@ def _inputs(cell: Cell) -> list[Operand]:
     return [operand for operand in cell.gates[0].products if operand.path is not None]
 
 
-def _require_operator(loop: Loop, cell: Cell, settings: Settings) -> None:
+def _require_operator(loop: Loop, cell: Cell, cudnn: bool, small: bool) -> None:
     state = cell.states[0].current
     if not loop.counted or not is_pure(loop):
         raise UnknownError("the loop may stop early or has side effects")
@@ -70,11 +69,11 @@ def _require_operator(loop: Loop, cell: Cell, settings: Settings) -> None:
     weights = [*cell.peepholes, *(part for form in cell.gates for part in (form.bias, *form.products.values()))]
     if not all((np.abs(part) < _LARGEST_WEIGHT).all() for part in weights):
         raise UnknownError("a weight is huge or not finite")
-    if settings.device == "cuda":
+    if cudnn:
         attrs = {"activations": cell.activations, "linear_before_reset": cell.bias_under_reset is not None}
         if refusal := cudnn_refusal(cell.op, attrs, bool(np.any(cell.peepholes))):
             raise UnknownError(refusal)
-    elif cell.op == "RNN" and not (settings.small or at_most(product(state.shape), _TINY)):
+    elif cell.op == "RNN" and not (small or at_most(product(state.shape), _TINY)):
         raise UnknownError("ONNX Runtime's RNN is slower than the loop unless the state is tiny")
     leading, flat = (loop.trips, *state.shape[:-1]), (loop.trips, product(state.shape[:-1]))
     shapes = [(path[-1].output if path else value).shape[:-1] for value, path in _inputs(cell)]

@@ -7,11 +7,10 @@ LSTM(x);  LSTM(x, direction reverse)       ->   LSTM(x, direction bidirectional)
 from onnxloop.analysis.views import flipped_axis
 from onnxloop.graph.ir import ABSENT, Graph, Node, Value, constant
 from onnxloop.graph.order import ancestors, sort_nodes
-from onnxloop.graph.protos import GENERAL
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.layout import permutation
 from onnxloop.ops.recurrent import is_cell
-from onnxloop.passes.rewriting import Context, sweep
+from onnxloop.passes.rewriting import Context, Versions, sweep
 
 _SHARED = (0, 4)  # the inputs that have no axis for the direction: X and the lengths
 _PLAIN = {"activations", "direction", "hidden_size", "linear_before_reset"}
@@ -63,7 +62,11 @@ def _join(forward: Node, backward: Node) -> None:
     for side, node in enumerate((forward, backward)):
         for own, joined in zip(node.inputs, inputs, strict=True):
             for reader in own.outputs if own is not joined else ():
-                if reader.op == "Gather" and reader.graph.name == GENERAL and build.graph in reader.graph.scopes():
+                if (
+                    reader.op == "Gather"
+                    and isinstance(holder := reader.graph.parent, Versions)
+                    and holder.graph is build.graph
+                ):
                     reader.set_inputs([joined, constant(side)])  # so that the weights are stored once
         node.replace_with(*(x and build.slice(x, int(at == 0), side, side + 1) for at, x in enumerate(both)))
     sort_nodes(build.graph)

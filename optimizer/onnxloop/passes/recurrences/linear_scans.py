@@ -24,15 +24,15 @@ from onnxloop.passes.rewriting import Context
 _BLOCK = 16
 _FEWEST_STEPS = 64
 _MOST_ELEMENTS = 256  # of the state: blocks pass over the data several times, a loop once
-_OWN = "made_by_linear_scans"  # an attribute that marks the loops built here; lowering drops it
 
 
-def scan_linear(loop: Loop, build: Builder, context: Context) -> None:
-    if context.settings.for_kernels or not loop.counted or _OWN in loop.attrs:
-        return
+def _steady_carries(loop: Loop) -> list[Carry]:
+    return [c for c in loop.carries if loop.counted and loop.keeps_shape(c) and c.next.graph is loop.body]
+
+
+def sum_with_cumsum(loop: Loop, build: Builder, context: Context) -> None:
     sources = {part.element: part.source for part in loop.slices}
-    carries = [c for c in loop.carries if loop.keeps_shape(c) and c.next.graph is loop.body]
-    for carry in carries:
+    for carry in _steady_carries(loop):
         row = _beside(carry.next.made_by("Add"), carry.current)
         if (
             row
@@ -44,6 +44,10 @@ def scan_linear(loop: Loop, build: Builder, context: Context) -> None:
             solve(loop, carry, build.slice(build.op("CumSum", terms, constant(0)), 0, 1, loop.trips + 1), build)
             context.done(loop, "replaced a running sum by CumSum")
             return
+
+
+def scan_in_blocks(loop: Loop, build: Builder, context: Context) -> None:
+    carries = _steady_carries(loop)
     if len(loop.carries) == 1 and carries and (found := _Recurrence.match(loop, carries[0])):
         if reason := found.obstacle(context):
             context.declined(loop, reason)
@@ -65,7 +69,7 @@ Step = Callable[[Builder, list[Value], list[Value]], tuple[Sequence[Value], Sequ
 def _scan(build: Builder, trips: Dim, starts: Sequence[Value], sources: Sequence[Value], step: Step) -> list[Value]:
     """The stacks of a loop; `step` maps its states and rows to the next states and what to stack."""
     loop = Loop(build.size(trips), Graph(build.opset), "linear_scan")
-    loop.graph, loop.attrs[_OWN] = build.graph, 1
+    loop.graph = build.graph
     states, rows = [loop.add_carry(start).current for start in starts], [loop.add_slice(x) for x in sources]
     infer(loop)
     following, elements = step(Builder(loop.body), states, rows)

@@ -65,9 +65,9 @@ class Multiversioned:
 
 
 def multiversion(
-    proto: onnx.ModelProto, prepare: Prepare, optimize: Optimize, settings: Settings, journal: Journal
+    proto: onnx.ModelProto, prepare: Prepare, optimize: Optimize, settings: Settings, journal: Journal, vectorized: bool
 ) -> Multiversioned | None:
-    """The journal gets what was done to the version that usual inputs take."""
+    """The journal gets what was done to the version that usual inputs take. Kernels are `vectorized`."""
     if (general := prepare(Assumptions(), journal)) is None:
         return None
     graph = general.graph
@@ -78,7 +78,7 @@ def multiversion(
         return result
     optimize(graph, Journal())
     infer_graph(graph)
-    if not (result.has_loops or _has_loops(graph) or (settings.for_kernels and _is_innermost(guess, graph))):
+    if not (result.has_loops or _has_loops(graph) or (vectorized and _is_innermost(guess, graph))):
         guess = Assumptions()  # the test would cost more than it gains
     usual = prepare(guess, journal)
     assert usual is not None
@@ -86,7 +86,7 @@ def multiversion(
     infer_graph(usual.graph)
     if not any(guess):
         result.versions = [usual]
-    elif _form(graph, settings) != _form(usual.graph, settings):
+    elif _form(graph, vectorized) != _form(usual.graph, vectorized):
         result.versions, result.assumed = [general, usual], guess
         entry = Entry(MULTIVERSION, True, "", "", f"kept a general version for inputs {_exceptions(guess)}")
         journal.entries = {entry: None} | journal.entries  # the other rewrites built on it
@@ -121,7 +121,7 @@ def _is_innermost(guess: Assumptions, graph: Graph) -> bool:
     return any(axis in last for group in guess.equal for axis in group)
 
 
-def _form(graph: Graph, settings: Settings) -> Hashable:
+def _form(graph: Graph, vectorized: bool) -> Hashable:
     """Equal for graphs that compute alike. Kernels also gain from each size that is known to be another."""
     numbers: dict[Value, int] = {}
 
@@ -140,7 +140,7 @@ def _form(graph: Graph, settings: Settings) -> Hashable:
         return node.op, attrs, fixed, tuple(map(key, node.inputs)), tuple(map(key, node.outputs))
 
     structure = describe(graph)
-    return structure, settings.for_kernels and len(symbols(*(size for value in numbers for size in value.shape or ())))
+    return structure, vectorized and len(symbols(*(size for value in numbers for size in value.shape or ())))
 
 
 def _hide_namesakes(graph: Graph) -> None:
