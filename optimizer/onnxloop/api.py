@@ -23,7 +23,7 @@ from onnxloop.passes.journal import DEVICES
 from onnxloop.passes.prepare import KERNEL_DOMAIN
 from onnxloop.provider.placement import place, replayable
 from onnxloop.record import Device, Result, Summary
-from onnxloop.report import census
+from onnxloop.report.loops import loops_of
 from onnxloop.runtime.devices import require_cuda
 from onnxloop.runtime.prepared import Package, Prepared
 from onnxloop.verify.check import Checker
@@ -67,7 +67,7 @@ def inspect(model: Model, **options: Unpack[keywords.Inspect]) -> Result:
     with Job("inspect", {"memory": True, **options}) as job:
         original = job.read(model)
         result, _ = job.rewrite(original, portable=options.get("portable", False), check=False)
-        result.loops, result.remaining_loops = census.loops_of(original), census.loops_of(result.model)
+        result.loops, result.remaining_loops = loops_of(original), loops_of(result.model)
         if options.get("device") == "cuda":
             result.placement, result.remaining_placement = place(original), place(result.model, KERNEL_DOMAIN)
         return job.deliver(replace(result, check=None))

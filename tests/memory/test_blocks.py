@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 import onnxloop
-from onnxloop.passes.motion import strip as block_body
+from onnxloop.passes.motion import strip as strip
 from onnxloop.report.footprint import footprint
 from support import loop, nodes, normal, operators, optimized, reasons
 
@@ -48,12 +48,12 @@ def test_the_step_number_goes_on_from_block_to_block():
 def test_the_check_finds_a_fault_that_only_long_inputs_would_meet(monkeypatch):
     sound = onnxloop.optimize(recurrence())
     assert is_blocked(sound.model) and (sound.check.status, sound.left_out) == ("passed", [])
-    repeat = block_body.BlockBody.repeat
+    repeat = strip.Strip.repeat
 
     def forgets_the_state(block, most_steps):
         return repeat(block, most_steps) | {carry.final: carry.initial for carry in block.loop.carries}
 
-    monkeypatch.setattr(block_body.BlockBody, "repeat", forgets_the_state)
+    monkeypatch.setattr(strip.Strip, "repeat", forgets_the_state)
     result = onnxloop.optimize(recurrence())
     assert [fault.rewrite for fault in result.left_out] == ["blocks"] and not is_blocked(result.model)
 

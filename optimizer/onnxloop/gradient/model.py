@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import onnx
 import onnx.inliner
 
-from onnxloop.analysis.guessing import likely_equal
+from onnxloop.analysis.usual_inputs import likely_equal
 from onnxloop.errors import OnnxloopError
 from onnxloop.gradient.checkpoints import run_in_blocks
 from onnxloop.gradient.paths import between, may_be_real

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from onnxloop.graph.ir import Graph, Node, Value
 from onnxloop.graph.loop import Loop
 from onnxloop.record import Box, LoopHistory
-from onnxloop.report.census import describe
+from onnxloop.report.loops import describe
 
 Picture = list[tuple[Box, Node | None]]
 

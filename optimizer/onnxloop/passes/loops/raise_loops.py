@@ -66,13 +66,13 @@ def _from_loop(node: Node, build: Builder) -> Loop:
     limit = build.scalar(node.inputs[0]) if node.input(0) else constant(UNLIMITED)
     condition = build.scalar(node.inputs[1]) if node.input(1) else constant(True, bool)
     initials = node.inputs[2:]
-    loop, (step, going, *currents), (proceed, *returned), results = _take_over(node, limit)
+    loop, (step, running, *currents), (proceed, *returned), results = _take_over(node, limit)
     carries = list(map(Carry, initials, currents, returned, results))
     stacks = list(map(Stack, returned[len(carries) :], results[len(carries) :]))
     # ONNX Runtime obeys the body's condition even where the loop has no condition input.
     loop.update(condition=condition, proceed=proceed, carries=carries, stacks=stacks)
     loop.graph = build.graph
-    going.replace_with(constant(np.ones(_declared_shape(going, ())), bool))
+    running.replace_with(constant(np.ones(_declared_shape(running, ())), bool))
     inside = Builder(loop.body)
     step.replace_with(inside.unsqueeze(loop.index, range(len(_declared_shape(step, ())))))
     settle(loop)

@@ -1,6 +1,6 @@
-"""One block of a loop's steps as a graph of its own, and the loop over blocks around it.
+"""One strip of a loop's steps as a graph of its own, and the loop over strips around it.
 
-loop(T; carry h; slice x; stack y)   ->   loop(blocks; carry h) { loop(L; carry h; slice x[start : start + L]) }
+loop(T; carry h; slice x; stack y)   ->   loop(strips; carry h) { loop(L; carry h; slice x[start : start + L]) }
 """
 
 from collections.abc import Container, Mapping
@@ -21,14 +21,14 @@ from onnxloop.ops.layout import permutation
 from onnxloop.ops.table import replaced
 
 
-class BlockBody:
-    """Passes can work on `graph` before the length of a block is chosen. Its inputs are the states and the rows."""
+class Strip:
+    """Passes can work on `graph` before the length of a strip is chosen. Its inputs are the states and the rows."""
 
     def __init__(self, loop: Loop, build: Builder, twins: Mapping[Value, Value], transparent: Container[Node]):
-        """The block reads `twins[value]` where there is one, and looks through `transparent` flips and transposes."""
+        """The strip reads `twins[value]` where there is one, and looks through `transparent` flips and transposes."""
         self.loop, self._build, self._twins, self._transparent = loop, build, twins, transparent
-        self.graph = Graph(build.opset, name="block")
-        Node("Block", attrs={"body": self.graph}).graph = build.graph  # lets the graph see the values around it
+        self.graph = Graph(build.opset, name="strip")
+        Node("Strip", attrs={"body": self.graph}).graph = build.graph  # lets the graph see the values around it
         self._start, self._length = self._input("start", INT64, ()), self._input("length", INT64, ())
         self._first = Symbol(origin=(self._start, None), limit=loop.trips).dim  # so that no sum with it wraps
         record(self._start, INT64, (), np.full((), index(self._first), object))
@@ -54,7 +54,7 @@ class BlockBody:
             self._state_of[carry.final] = len(self._states) if known is None else known
             if known is None:
                 self._states.append((carry, self._input(carry.current.name, carry.initial.dtype, carry.initial.shape)))
-        sources = [self._block_of(part.source, 0, False) for part in loop.slices]
+        sources = [self._strip_of(part.source, 0, False) for part in loop.slices]
         inner = clone(loop, twins)
         assert isinstance(inner, Loop)
         starts = [self._states[self._state_of[carry.final]][1] for carry in loop.carries]
@@ -70,15 +70,15 @@ class BlockBody:
         self.graph.set_outputs([*(twins[carry.final] for carry, _ in self._states), *(s.stacked for s in inner.stacks)])
         infer_graph(self.graph)
 
-    def _block_of(self, value: Value, axis: int, backwards: bool) -> Value:
+    def _strip_of(self, value: Value, axis: int, backwards: bool) -> Value:
         node = value.producer
         if node and node in self._transparent:
             if node.op == "Transpose":
                 order = permutation(node)
-                return Builder(self.graph).transpose(self._block_of(node.inputs[0], order[axis], backwards), order)
+                return Builder(self.graph).transpose(self._strip_of(node.inputs[0], order[axis], backwards), order)
             if flipped_axis(node) == axis:
-                return self._block_of(node.inputs[0], axis, not backwards)
-        rows = self._input(f"{value.name}_block", value.dtype, replaced(value.shape, axis, self._steps))
+                return self._strip_of(node.inputs[0], axis, not backwards)
+        rows = self._input(f"{value.name}_strip", value.dtype, replaced(value.shape, axis, self._steps))
         self._rows.append((rows, self._outer(value), axis, backwards))
         return rows
 
@@ -87,10 +87,10 @@ class BlockBody:
         return self.graph.outputs[len(self._states) :]
 
     def repeat(self, most_steps: Value) -> dict[Value, Value]:
-        """Builds the loop over blocks, for at least one step. Returns what replaces the loop's results."""
+        """Builds the loop over strips, for at least one step. Returns what replaces the loop's results."""
         build, loop, one = self._build, self.loop, constant(1)
         total = build.size(loop.trips)
-        length = _divided_up(build, total, _divided_up(build, total, most_steps))  # equal blocks need the least padding
+        length = _divided_up(build, total, _divided_up(build, total, most_steps))  # equal strips need the least padding
         starts = build.op("Range", constant(0), total, length)
 
         inside = Builder(self.graph)
@@ -113,14 +113,14 @@ class BlockBody:
             ],
             slices=[Slice(starts, self._start)],
         )
-        blocks = [outer.add_stack(rows) for rows in padded]
+        strips = [outer.add_stack(rows) for rows in padded]
         sort_nodes(self.graph)
         build.add(outer)
 
         steps = build.unsqueeze(build.range(0, 1, loop.trips), [1])
         places = build.concat([build.op("Div", steps, length), build.op("Mod", steps, length)], 1)
         results = {loop.count: total} | {final: outer.carries[at].final for final, at in self._state_of.items()}
-        for stack, rows in zip(loop.stacks, blocks, strict=True):
+        for stack, rows in zip(loop.stacks, strips, strict=True):
             results[stack.stacked] = build.op("GatherND", rows, places)
         return results
 

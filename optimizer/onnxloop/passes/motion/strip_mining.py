@@ -1,8 +1,8 @@
-"""Past the memory budget, the work that later passes batch is done in blocks of steps.
+"""Strip-mining: past the memory budget, the work that later passes batch is done for one strip of steps at a time.
 
-loop(T)   ->   If(T * bytes a step > budget) { loop(blocks) { loop(L) } } else { loop(T) }
+loop(T)   ->   If(T * bytes a step > budget) { loop(strips) { loop(L) } } else { loop(T) }
 
-The passes run on one block first, and the liveness analysis tells what the result holds for each step. Short inputs
+The passes run on one strip first, and the liveness analysis tells what the result holds for each step. Short inputs
 take the second branch, which is what the model would be without this pass.
 """
 
@@ -21,14 +21,14 @@ from onnxloop.ops.infer import infer_graph
 from onnxloop.ops.table import is_pure
 from onnxloop.passes.journal import Journal
 from onnxloop.passes.manager import Pipeline, run_pipeline
-from onnxloop.passes.motion.strip import BlockBody
+from onnxloop.passes.motion.strip import Strip
 from onnxloop.passes.rewriting import Context, Versions
 
 BLOCKS = "blocks"
 _LAYOUT = ("Slice", "Transpose")
 _TRIAL_STEPS = 4096
 _FORCED_STEPS = 4
-_BLOCKS_IN_BUDGET = 4  # which leaves room for the results, and for holes in the arena
+_STRIPS_IN_BUDGET = 4  # which leaves room for the results, and for holes in the arena
 _MOST_STEPS = 2**17  # a loop that needs more to reach the budget holds less a step than ONNX Runtime's Loop does
 
 IsHeld = Callable[[Node], bool]  # whether ONNX Runtime holds the node's results; a kernel tiles its own work
@@ -114,12 +114,12 @@ def _split(loops: list[Loop], pipeline: Pipeline, is_held: IsHeld, context: Cont
         if not isinstance(node, Loop):
             build.add(clone(node, twins))
             continue
-        block = BlockBody(node, build, twins, region)
-        run_pipeline(pipeline, block.graph, context.settings, Journal())
-        infer_graph(block.graph)
-        rates[node] = _bytes_a_step(block, budget, region) if any(map(is_held, block.graph.live_nodes())) else 0
-        fitting = build.op("Div", constant(budget // _BLOCKS_IN_BUDGET), build.size(maximum(rates[node], 1)))
-        twins |= block.repeat(constant(_FORCED_STEPS) if forced else build.op("Add", fitting, constant(1)))
+        strip = Strip(node, build, twins, region)
+        run_pipeline(pipeline, strip.graph, context.settings, Journal())
+        infer_graph(strip.graph)
+        rates[node] = _bytes_a_step(strip, budget, region) if any(map(is_held, strip.graph.live_nodes())) else 0
+        fitting = build.op("Div", constant(budget // _STRIPS_IN_BUDGET), build.size(maximum(rates[node], 1)))
+        twins |= strip.repeat(constant(_FORCED_STEPS) if forced else build.op("Add", fitting, constant(1)))
     if not any(rates.values()):
         choice.remove()
         return False
@@ -143,23 +143,23 @@ def _split(loops: list[Loop], pipeline: Pipeline, is_held: IsHeld, context: Cont
     return True
 
 
-def _bytes_a_step(block: BlockBody, budget: int, region: list[Node]) -> Dim:
-    """What the block holds at its peak for each step, once it is optimized; 0 unless blocks would save memory."""
-    run = Simulation(block.graph, Sizes({block.length: _TRIAL_STEPS}))
-    held = sum(allocation.size for allocation in run.at_peak if block.length in symbols(allocation.size))
-    returned = sum(bytes_of(value) or 0 for value in block.stacked)
-    held, returned = (substitute(size, {block.length: _TRIAL_STEPS}) for size in (held, returned))
-    if estimate(held) <= 2 * estimate(returned):  # joining the blocks takes that much
+def _bytes_a_step(strip: Strip, budget: int, region: list[Node]) -> Dim:
+    """What the strip holds at its peak for each step, once it is optimized; 0 unless strips would save memory."""
+    run = Simulation(strip.graph, Sizes({strip.length: _TRIAL_STEPS}))
+    held = sum(allocation.size for allocation in run.at_peak if strip.length in symbols(allocation.size))
+    returned = sum(bytes_of(value) or 0 for value in strip.stacked)
+    held, returned = (substitute(size, {strip.length: _TRIAL_STEPS}) for size in (held, returned))
+    if estimate(held) <= 2 * estimate(returned):  # joining the strips takes that much
         return 0
-    outside, scale = Builder(block.loop.graph), max(run.allocated_bytes / run.peak_bytes, 1) / _TRIAL_STEPS
+    outside, scale = Builder(strip.loop.graph), max(run.allocated_bytes / run.peak_bytes, 1) / _TRIAL_STEPS
     hidden = {s for s in symbols(held) if not outside.sees(s.dim) or s.origin[0].producer in region}
-    if hidden & symbols(block.loop.trips):
+    if hidden & symbols(strip.loop.trips):
         return 0
     terms = terms_of(substitute(held, {symbol: estimate(symbol.dim) for symbol in hidden}))
     largest = max(terms.values())
     leading = {atoms: size for atoms, size in terms.items() if 16 * size >= largest}  # a shorter test at run time
     rate: Dim = sum((Poly({atoms: 1}) if atoms else 1) * max(round(size * scale), 1) for atoms, size in leading.items())
-    most = block.loop.trips if isinstance(block.loop.trips, int) else _MOST_STEPS
+    most = strip.loop.trips if isinstance(strip.loop.trips, int) else _MOST_STEPS
     return rate if estimate(rate) * most > budget else 0
 
 

@@ -13,7 +13,7 @@ from onnxloop.ops.infer import infer_graph, record
 from onnxloop.ops.sources import BROADCAST_SIZE
 from onnxloop.passes.loops.zero_trip_guards import NO_STEPS
 from onnxloop.passes.ort.near_weights import bring_weights_near
-from onnxloop.passes.ort.pitfalls import avoid_pitfalls
+from onnxloop.passes.ort.workarounds import work_around_optimizer
 from onnxloop.passes.rewriting import settle
 from onnxloop.provider.table import HOST_INPUTS
 
@@ -36,7 +36,7 @@ def lower_loops(graph: Graph, device: str = "cpu") -> None:
         (_as_scan if loop.slices else _as_loop)(loop, build)
         loop.graph.nodes += later
     _spell_broadcast_sizes(graph)
-    avoid_pitfalls(graph)
+    work_around_optimizer(graph)
     bring_weights_near(graph)
 
 
@@ -136,11 +136,11 @@ def _no_rows(element: Value, build: Builder) -> Value:
 
 
 def _as_loop(loop: Loop, build: Builder) -> None:
-    body, going = loop.body, Value("going")
-    record(going, BOOL, ())
+    body, running = loop.body, Value("running")
+    record(running, BOOL, ())
     stacks, always_runs = loop.stacks, loop.always_runs
     limit = ABSENT if loop.limit.item == UNLIMITED else loop.limit
-    body.set_inputs([loop.index, going, *body.inputs[1:]])
+    body.set_inputs([loop.index, running, *body.inputs[1:]])
     node = Node("Loop", [limit, *loop.inputs[1:]], loop.outputs[1:], {"body": body}, loop.name)
     node.notes = loop.notes
     loop.remove()

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import onnx
 
 from onnxloop.analysis.equality import frozen
-from onnxloop.analysis.guessing import likely_equal, may_overflow
+from onnxloop.analysis.usual_inputs import likely_equal, may_overflow
 from onnxloop.graph.ir import TENSOR, Constant, Graph, Node, Stored, Value, Weight, is_plain
 from onnxloop.graph.load import Model
 from onnxloop.graph.loop import Loop

@@ -11,7 +11,7 @@ from onnxloop.graph.scalar import INT32, INT64
 from onnxloop.graph.symbolic import at_most
 
 
-def avoid_pitfalls(graph: Graph) -> None:
+def work_around_optimizer(graph: Graph) -> None:
     """Runs on a lowered graph, so it keeps the facts as they are."""
     pending, graph.nodes = graph.live_nodes(), []
     for node in pending:
@@ -23,7 +23,7 @@ def avoid_pitfalls(graph: Graph) -> None:
             node.set_inputs([quotient])
         graph.append(_cast_first(node, graph) if _is_cast_before_product(node) else node)
         for body in node.bodies:
-            avoid_pitfalls(body)
+            work_around_optimizer(body)
 
 
 def _becomes_wrong_slice(node: Node) -> bool:
