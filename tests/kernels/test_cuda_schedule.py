@@ -8,7 +8,7 @@ from test_loop_kernels import feeds, recurrence
 
 from onnxloop.kernels.cuda.blocking import ONE_THREAD
 from onnxloop.kernels.cuda.schedule import schedule
-from onnxloop.kernels.ir import Nest, Steps, Tile, buffers_in, walk
+from onnxloop.kernels.ir import Nest, TileLoop, While, buffers_in, walk
 from support import normal, parse, session
 
 
@@ -19,7 +19,7 @@ def scheduled(model, kind):
 
 def test_a_thread_fetches_ahead_without_passing_the_last_step(tmp_path):
     model = recurrence("s = Add(h, row) next = Tanh(s)", 3)
-    assert any(buffer.hint == "staged" for buffer in buffers_in(scheduled(model, Steps)))
+    assert any(buffer.hint == "staged" for buffer in buffers_in(scheduled(model, While)))
     run(model, feeds(3, sizes=[(steps, 2) for steps in (0, 1, 15, 16, 17, 32, 50)]), tmp_path, nvrtc=False)
 
 
@@ -41,7 +41,7 @@ def test_only_sizes_decide_between_one_block_and_a_team(tmp_path):
         steps=np.int64(3),
         one=np.array([1]),
     )
-    assert sorted(tile.plan.blocks for tile in scheduled(model, Tile) if tile.plan) == [1, 16]
+    assert sorted(tile.plan.blocks for tile in scheduled(model, TileLoop) if tile.plan) == [1, 16]
     run(model, [{"cost": normal(2, n, n), "u0": normal(2, n)} for n in (1, 33, 131)], tmp_path, nvrtc=False)
 
 
@@ -56,7 +56,7 @@ def test_a_chain_of_lookups_runs_on_one_thread_of_its_block(tmp_path):
         w=normal(96, 96) / 10,
         start=normal(96),
     )
-    assert [tile.plan == ONE_THREAD for tile in scheduled(model, Tile) if tile.plan] == [False, True]
+    assert [tile.plan == ONE_THREAD for tile in scheduled(model, TileLoop) if tile.plan] == [False, True]
     x = np.arange(9 * 96, dtype=np.float32).reshape(9, 96) * 7 % 90 + 2
     result = run(model, [{"x": x}], tmp_path, nvrtc=False)
     with pytest.raises(Exception, match="out of range"):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from kernel_support import compiled, programs_of, sessions
 
-from onnxloop.kernels.ir import Nest, Role, Steps, buffers_in, walk
+from onnxloop.kernels.ir import Nest, Role, While, buffers_in, walk
 from support import STEPS, assert_close, normal, operators, parse, session
 
 ZERO, ONE = np.int64(0), np.int64(1)
@@ -95,7 +95,7 @@ def test_a_scatter_updates_its_state_in_place(tmp_path):
     inputs = [{"slots": np.arange(t) * 17 % 3 - 1, "x": normal(t, 8), "table": normal(50, 8)} for t in STEPS]
     compiled(model, inputs, tmp_path)
     ((program,), _) = programs_of(model)
-    (steps,) = (statement for statement in program.body if isinstance(statement, Steps))
+    (steps,) = (statement for statement in program.body if isinstance(statement, While))
     assert max(statement.trips for statement in steps.body) == 8
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from onnxloop.graph import scalar
 from onnxloop.graph.scalar import Expr
 from onnxloop.graph.symbolic import Dim, Symbol, estimate, product, substitute
-from onnxloop.kernels.ir import Nest, Role, Statement, Steps, Tile, buffer_of, extent
+from onnxloop.kernels.ir import Nest, Role, Statement, TileLoop, While, buffer_of, extent
 
 TRANSCENDENTAL = 12
 _FREE = frozenset({"const", "index", "load"})
@@ -41,14 +41,14 @@ def work(block: Iterable[Statement]) -> Dim:
     """All the instructions that `block` would take without vectors, in the symbols known outside it."""
     total: Dim = 0
     for statement in block:
-        inside = sum(map(work, statement.blocks))
+        inside = sum(map(work, statement.bodies))
         if isinstance(statement, Nest):
             counters = counters_of(statement)
             each = sum(cost_of(expr) * repeats(expr, counters) for expr in scalar.walk(*statement.values))
             total += (each + 2) * product(map(extent, statement.axes))
-        elif isinstance(statement, Tile):
+        elif isinstance(statement, TileLoop):
             total += _with(inside, statement.rest, statement.length) * extent(statement.index)
-        elif isinstance(statement, Steps):
+        elif isinstance(statement, While):
             trips = statement.trips if statement.count or statement.loads else statement.stop.data
             total += _with(inside, statement.counter, statement.trips) * trips
         else:

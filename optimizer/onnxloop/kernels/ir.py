@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from functools import cached_property
-from typing import Any, Self
+from functools import cache, cached_property
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from onnxloop.graph import scalar
 from onnxloop.graph.scalar import TRUE, Expr
-from onnxloop.graph.symbolic import TYPICAL_SIZE, Dim, Shape, Symbol, estimate, product, symbols
+from onnxloop.graph.symbolic import TYPICAL_SIZE, Dim, Shape, Symbol, estimate, product, stride_of, symbols
 
 CAPACITY = Symbol("capacity")  # the steps of a loop with an early exit that there is room for
 NEEDS_CAPACITY = "+"  # see kernel.h
@@ -25,6 +26,7 @@ class Role(Enum):
     OUTPUT = auto()
     STATE = auto()  # carried from step to step
     TEMPORARY = auto()
+    REGISTER = auto()  # declared by a statement of the device's, and only indexed by unrolled loops
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +37,7 @@ class Buffer:
     dtype: np.dtype
     shape: Shape
     role: Role = Role.TEMPORARY
-    roomy: bool = False  # its rows are padded to whole vectors, and nobody minds what the padding holds
+    padded: bool = False  # its rows are whole vectors, and the padding may be read and overwritten
 
     def __call__(self, position: Shape) -> Expr:
         return scalar.load(self, position)
@@ -75,19 +77,43 @@ def span(shape: Shape) -> tuple[tuple[Symbol, ...], Shape]:
     return tuple(filter(None, axes)), tuple(axis.dim if axis else 0 for axis in axes)
 
 
+def is_affine(positions: Sequence[Dim], axes: Sequence[Symbol]) -> bool:
+    return all(stride_of(i, axis) is not None for i in positions for axis in axes)
+
+
 Block = tuple["Statement", ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a device runs a statement. Each device has subclasses of its own, whose fields the printer shows."""
+
+    def violations(self, statement: Statement) -> Iterable[str]:
+        """For the verifier: why the plan does not fit the statement."""
+        return ()
+
+
+P = TypeVar("P", bound=Plan)
 
 
 @dataclass(frozen=True, eq=False)
 class Statement:
-    """Subclasses name the fields that hold their expressions and their blocks."""
+    """Subclasses name the fields that hold their expressions and their bodies.
+
+    A device may add its own: the printer shows their fields, and the verifier relies on the methods here.
+    """
 
     _exprs = ()  # type: tuple[str, ...]
-    _blocks = ()  # type: tuple[str, ...]
+    _bodies = ()  # type: tuple[str, ...]
 
     @property
-    def blocks(self) -> list[Block]:
-        return [getattr(self, name) for name in self._blocks]
+    def mnemonic(self) -> str:
+        """The name of its class in snake case."""
+        return _snake_case(type(self).__name__)
+
+    @property
+    def bodies(self) -> list[Block]:
+        return [getattr(self, name) for name in self._bodies]
 
     @property
     def exprs(self) -> tuple[Expr, ...]:
@@ -104,6 +130,35 @@ class Statement:
         return ()
 
     @property
+    def binds(self) -> tuple[Symbol, ...]:
+        """The symbols that it gives a value for its own expressions and bodies."""
+        return self.counters
+
+    @property
+    def defines(self) -> tuple[Symbol, ...]:
+        """The symbols that it gives a value for the statements after it."""
+        return ()
+
+    @property
+    def sizes(self) -> Shape:
+        """The polynomials that it evaluates outside its expressions."""
+        return tuple(map(extent, self.counters))
+
+    @property
+    def declares(self) -> tuple[Buffer, ...]:
+        """The buffers that exist from here to the end of its block, and nowhere else."""
+        return ()
+
+    def violations(self) -> Iterable[str]:
+        """For the verifier: what is wrong with the statement, apart from scopes, types and its bodies' statements."""
+        return ()
+
+    def plan_as(self, kind: type[P]) -> P:
+        plan = getattr(self, "plan", None)
+        assert isinstance(plan, kind)
+        return plan
+
+    @property
     def trips(self) -> int:
         """A plausible number of iterations."""
         return estimate(product(map(extent, self.counters)))
@@ -115,11 +170,13 @@ class Statement:
     @cached_property
     def reads(self) -> dict[Buffer, None]:
         """At every depth, in order."""
-        return {buffer_of(access): None for inner in walk([self]) for access in inner.loads}
+        inside = (buffer for body in self.bodies for inner in body for buffer in inner.reads)
+        return dict.fromkeys([*map(buffer_of, self.loads), *inside])
 
     @cached_property
     def writes(self) -> dict[Buffer, None]:
-        return {buffer_of(access): None for inner in walk([self]) for access in inner.stores}
+        inside = (buffer for body in self.bodies for inner in body for buffer in inner.writes)
+        return dict.fromkeys([*map(buffer_of, self.stores), *inside])
 
     @cached_property
     def buffers(self) -> dict[Buffer, None]:
@@ -128,16 +185,10 @@ class Statement:
     @cached_property
     def symbols(self) -> frozenset[Symbol]:
         """Those that it needs from outside."""
-        used = symbols(*self._sizes(), *(size for buffer in self.buffers for size in buffer.shape))
-        parts: list[Any] = [*self.exprs, *self.stores, *(inner for block in self.blocks for inner in block)]
-        bound = [inner.count for block in self.blocks for inner in block if isinstance(inner, Steps)]
-        return used.union(*(part.symbols for part in parts)).difference(self._bound(), bound)
-
-    def _sizes(self) -> Shape:
-        return tuple(map(extent, self.counters))
-
-    def _bound(self) -> tuple[Symbol, ...]:
-        return self.counters
+        used = symbols(*self.sizes, *(size for buffer in self.buffers for size in buffer.shape))
+        parts: list[Any] = [*self.exprs, *self.stores, *(inner for body in self.bodies for inner in body)]
+        bound = [symbol for body in self.bodies for inner in body for symbol in inner.defines]
+        return used.union(*(part.symbols for part in parts)).difference(self.binds, bound)
 
     @cached_property
     def checks(self) -> bool:
@@ -148,9 +199,9 @@ class Statement:
         """Whether data decides some position, so that it must stay behind the checks of that data."""
         return any(scalar.lookups(access) for inner in walk([self]) for access in (*inner.loads, *inner.stores))
 
-    def with_blocks(self, change: Callable[[Block], Iterable[Statement]]) -> Self:
-        blocks: Any = {name: tuple(change(getattr(self, name))) for name in self._blocks}
-        return replace(self, **blocks) if blocks else self
+    def with_bodies(self, change: Callable[[Block], Iterable[Statement]]) -> Self:
+        bodies: Any = {name: tuple(change(getattr(self, name))) for name in self._bodies}
+        return replace(self, **bodies) if bodies else self
 
     def with_own(self, change: Callable[[Expr], Expr]) -> Self:
         exprs: Any = {name: change(getattr(self, name)) for name in self._exprs}
@@ -158,7 +209,7 @@ class Statement:
 
     def with_exprs(self, change: Callable[[Expr], Expr]) -> Self:
         """At every depth, targets included."""
-        return self.with_own(change).with_blocks(lambda block: (inner.with_exprs(change) for inner in block))
+        return self.with_own(change).with_bodies(lambda block: (inner.with_exprs(change) for inner in block))
 
     def substituted(self, values: Mapping[Symbol, Dim]) -> Self:
         return self.with_exprs(lambda expr: scalar.substitute(expr, values))
@@ -175,7 +226,7 @@ class Nest(Statement):
     targets: tuple[Expr, ...]
     values: tuple[Expr, ...]
     serial: tuple[Symbol, ...] | None = None  # None unless it updates a buffer that is already filled
-    plan: Any = None  # the device's schedule
+    plan: Plan | None = None
 
     @property
     def exprs(self) -> tuple[Expr, ...]:
@@ -192,6 +243,15 @@ class Nest(Statement):
     @cached_property
     def reductions(self) -> list[Expr]:
         return [expr for expr in scalar.walk(*self.values) if expr.op == "reduce"]
+
+    def violations(self) -> Iterator[str]:
+        if not self.targets or len(self.targets) != len(self.values):
+            yield f"it has {len(self.targets)} targets for {len(self.values)} values"
+        if not set(self.serial or ()) <= set(self.axes):
+            yield "a serial axis is not one of its axes"
+        for target, value in zip(self.targets, self.values, strict=False):
+            if target.dtype != value.dtype:
+                yield f"it stores {value.dtype} in a buffer of {target.dtype}"
 
     def with_own(self, change: Callable[[Expr], Expr]) -> Self:
         return replace(self, targets=tuple(map(change, self.targets)), values=tuple(map(change, self.values)))
@@ -212,26 +272,39 @@ class Check(Statement):
 
 
 @dataclass(frozen=True, eq=False)
-class Steps(Statement):
-    """Runs `body` in order while `counter < stop` and `going` holds. Afterwards, `count` is how often it ran."""
+class Let(Statement):
+    """Evaluates `value` here. In the rest of the block, that expression stands for this result."""
+
+    value: Expr
+    _exprs = ("value",)
+
+
+@dataclass(frozen=True, eq=False)
+class While(Statement):
+    """Runs `body` in order while `counter < stop` and `condition` holds. Afterwards, `count` is how often it ran."""
 
     counter: Symbol
     stop: Expr
     body: Block
-    going: Expr = TRUE
+    condition: Expr = TRUE
     count: Symbol | None = None
-    _exprs = ("stop", "going")
-    _blocks = ("body",)
+    _exprs = ("stop", "condition")
+    _bodies = ("body",)
 
     @property
     def counters(self) -> tuple[Symbol, ...]:
         return (self.counter,)
 
     @property
-    def trips(self) -> int:
-        return estimate(self.stop.data) if self.going is TRUE and self.stop.op == "index" else TYPICAL_SIZE
+    def defines(self) -> tuple[Symbol, ...]:
+        return (self.count,) if self.count else ()
 
-    def _sizes(self) -> Shape:
+    @property
+    def trips(self) -> int:
+        return estimate(self.stop.data) if self.condition is TRUE and self.stop.op == "index" else TYPICAL_SIZE
+
+    @property
+    def sizes(self) -> Shape:
         return ()
 
 
@@ -241,14 +314,14 @@ class Branch(Statement):
     then: Block
     otherwise: Block
     _exprs = ("condition",)
-    _blocks = ("then", "otherwise")
+    _bodies = ("then", "otherwise")
 
 
 @dataclass(frozen=True, eq=False)
-class Tile(Statement):
-    """Runs `body` for each piece of an axis of length `total`: piece `index` starts at `index * length`.
+class TileLoop(Statement):
+    """Runs `body` for each tile of an axis of length `total`: tile `index` starts at `index * length`.
 
-    `rest`, where the pieces are not all equal, is the length of this one. Parallel pieces are independent, and each
+    `rest`, where the tiles are not all equal, is the length of this one. Parallel tiles are independent, and each
     has its own copy of the buffers that nothing outside uses.
     """
 
@@ -258,18 +331,25 @@ class Tile(Statement):
     rest: Symbol | None
     body: Block
     parallel: bool
-    plan: Any = None
-    turns: Symbol | None = None  # where this is odd, the pieces are better taken backwards
-    _blocks = ("body",)
+    plan: Plan | None = None
+    serpentine: Symbol | None = None  # a loop's counter: at its odd steps, the tiles are taken backwards
+    _bodies = ("body",)
 
     @property
     def counters(self) -> tuple[Symbol, ...]:
         return (self.index,)
 
-    def _sizes(self) -> Shape:
-        return (self.total, self.turns.dim if self.turns else 0)
+    @property
+    def defines(self) -> tuple[Symbol, ...]:
+        """A loop of one tile only scopes buffers."""
+        return tuple(symbol for inner in self.body for symbol in inner.defines) if self.total == 1 else ()
 
-    def _bound(self) -> tuple[Symbol, ...]:
+    @property
+    def sizes(self) -> Shape:
+        return (self.total, self.serpentine.dim if self.serpentine else 0)
+
+    @property
+    def binds(self) -> tuple[Symbol, ...]:
         return (self.index, self.rest) if self.rest else (self.index,)
 
 
@@ -282,10 +362,15 @@ class Program:
     setup: Block = field(default=())  # fills the packed weights
 
 
+@cache
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+
+
 def walk(block: Iterable[Statement]) -> Iterator[Statement]:
     for statement in block:
         yield statement
-        for inner in statement.blocks:
+        for inner in statement.bodies:
             yield from walk(inner)
 
 
@@ -293,7 +378,7 @@ def with_trips(block: Iterable[Statement], outer: int = 1) -> Iterator[tuple[Sta
     """Each statement at every depth, with a plausible number of times that it starts."""
     for statement in block:
         yield statement, outer
-        for inner in statement.blocks:
+        for inner in statement.bodies:
             yield from with_trips(inner, outer * max(statement.trips, 1))
 
 
@@ -311,7 +396,7 @@ def depends(later: Statement, earlier: Statement) -> bool:
         not earlier.writes.keys().isdisjoint(later.buffers)
         or not later.writes.keys().isdisjoint(earlier.reads)
         or (earlier.checks and (later.looks_up or not earlier.buffers))
-        or (isinstance(earlier, Steps) and earlier.count in later.symbols)
+        or any(symbol in later.symbols for symbol in earlier.defines)
     )
 
 
@@ -325,7 +410,7 @@ def redirect(block: Iterable[Statement], moves: Mapping[Buffer, Callable[[Shape]
 
     def visit(statements: Iterable[Statement]) -> Block:
         return tuple(
-            s if moves.keys().isdisjoint(s.buffers) else s.with_own(change).with_blocks(visit) for s in statements
+            s if moves.keys().isdisjoint(s.buffers) else s.with_own(change).with_bodies(visit) for s in statements
         )
 
     return visit(block)

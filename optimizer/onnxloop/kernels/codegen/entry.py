@@ -9,7 +9,7 @@ import onnx
 
 from onnxloop.graph.symbolic import Dim, estimate, maximum, product, substitute, symbols
 from onnxloop.kernels.codegen.render import Renderer, c_type
-from onnxloop.kernels.ir import CAPACITY, Block, Buffer, Check, Program, Role, Steps, buffers_in
+from onnxloop.kernels.ir import CAPACITY, Block, Buffer, Check, Program, Role, While, buffers_in
 from onnxloop.memory.liveness import Span
 from onnxloop.memory.scratch import share_slots
 
@@ -95,7 +95,7 @@ class Host(Renderer):
         self._bind_capacity(program)
         checks = tuple(takewhile(lambda statement: isinstance(statement, Check) and not statement.loads, program.body))
         for check in checks:
-            Renderer.check(self, check)  # type: ignore[arg-type]
+            Renderer.emit_check(self, check)  # type: ignore[arg-type]
         self.late = {buffer: position for position, buffer in enumerate(program.outputs)}
         self.allocate_outputs()
         return program.body[len(checks) :]
@@ -119,8 +119,8 @@ class Host(Renderer):
                 self.fail_if(f"!{self.known[buffer]}", "an output could not be allocated")
                 del self.late[buffer]
 
-    def steps(self, steps: Steps) -> None:
-        super().steps(steps)
+    def emit_while(self, steps: While) -> None:
+        super().emit_while(steps)
         self.allocate_outputs()
 
     def lay_out(self, buffers: Sequence[Buffer]) -> tuple[str, list[str]]:

@@ -18,10 +18,11 @@ from onnxloop.kernels.ir import (
     Branch,
     Buffer,
     Check,
+    Let,
     Nest,
     Statement,
-    Steps,
-    Tile,
+    TileLoop,
+    While,
     address_of,
     buffer_of,
     extent,
@@ -234,9 +235,9 @@ class Renderer:
 
     def block(self, block: Block) -> None:
         for statement in block:
-            getattr(self, type(statement).__name__.lower())(statement)
+            getattr(self, f"emit_{statement.mnemonic}")(statement)
 
-    def nest(self, nest: Nest) -> None:
+    def emit_nest(self, nest: Nest) -> None:
         with self.loops(nest.axes) if nest.axes else self.scope():
             self.stores(nest)
 
@@ -247,30 +248,33 @@ class Renderer:
         for target, value in zip(nest.targets, values, strict=True):
             self.store(target, value)
 
-    def check(self, check: Check) -> None:
+    def emit_let(self, let: Let) -> None:
+        self.scalar(let.value)
+
+    def emit_check(self, check: Check) -> None:
         with self.loops(check.axes) if check.axes else self.scope():
             self.fail_if(f"!{self.scalar(check.holds)}", check.message)
 
     def fail_if(self, condition: str, message: str) -> None:
         raise NotImplementedError
 
-    def steps(self, steps: Steps) -> None:
+    def emit_while(self, steps: While) -> None:
         step = self.name(steps.counter, "step")
         self.line(f"i64 {step} = 0;")
         with self.scope():
             stop = self.scalar(steps.stop)
             with self.scope(f"{self.pragma(steps.counter)}for (; {step} < {stop}; {step}++)"):
-                if steps.going is not TRUE:
+                if steps.condition is not TRUE:
                     with self.scope():
-                        self.line(f"if (!{self.scalar(steps.going)}) break;")
+                        self.line(f"if (!{self.scalar(steps.condition)}) break;")
                 self.step(steps)
         if steps.count:
             self.known[steps.count] = step
 
-    def step(self, steps: Steps) -> None:
+    def step(self, steps: While) -> None:
         self.block(steps.body)
 
-    def branch(self, branch: Branch) -> None:
+    def emit_branch(self, branch: Branch) -> None:
         self.line(f"u8 {(taken := self.fresh('taken'))};")
         with self.scope():
             self.line(f"{taken} = {self.scalar(branch.condition)};")
@@ -282,15 +286,15 @@ class Renderer:
     def arm(self, branch: Branch, block: Block) -> None:
         self.block(block)
 
-    def tile(self, tile: Tile) -> None:
-        with self.loops([tile.index], "piece"):
-            self.piece(tile)
+    def emit_tile_loop(self, tile: TileLoop) -> None:
+        with self.loops([tile.index], "tile"):
+            self.tile_body(tile)
 
-    def piece(self, tile: Tile) -> None:
+    def tile_body(self, tile: TileLoop) -> None:
         self.bind_rest(tile)
         self.block(tile.body)
 
-    def bind_rest(self, tile: Tile) -> None:
+    def bind_rest(self, tile: TileLoop) -> None:
         if tile.rest:
             left = self.dim(tile.total - tile.index.dim * tile.length)
             self.known[tile.rest] = self.define("i64", f"min_i64({tile.length}, {left})", "rest")

@@ -21,7 +21,7 @@ from onnxloop.kernels.codegen.render import (
     starts_from_first,
 )
 from onnxloop.kernels.cost import TRANSCENDENTAL, cost_of, counters_of
-from onnxloop.kernels.cpu.schedule import Plan, Registers
+from onnxloop.kernels.cpu.schedule import Registers, RegisterTiling
 from onnxloop.kernels.cpu.vectors import has_vector_form, is_contiguous, operand_type
 from onnxloop.kernels.ir import Nest, address_of, buffer_of, extent, position_of
 
@@ -55,7 +55,7 @@ class Accumulator(NamedTuple):
 class NestRenderer(Renderer):
     def __init__(self, nest: Nest, lanes: int):
         super().__init__()
-        self.plan: Plan = nest.plan
+        self.plan = nest.plan_as(RegisterTiling)
         self.lanes, self.lane, self.active = lanes, Symbol("lane", limit=lanes), ""
         self.known[self.lane] = "lane"
         self.vectors = Symbol("vector")
@@ -290,7 +290,7 @@ class NestRenderer(Renderer):
     def _transfer(self, verb: str, access: Expr, *value: str) -> str:
         buffer, first = buffer_of(access), scalar.substitute(access, {self.lane: 0})
         last = position_of(access)[-1] - self.lane.dim
-        padded = buffer.roomy and exact_quotient(last, self.lanes) is not None
+        padded = buffer.padded and exact_quotient(last, self.lanes) is not None
         count = [] if padded or not self.active else [self.active]
         name = "vf16" if buffer.dtype == FLOAT16 else vector_type(buffer.dtype)
         return f"{verb}{'_some' * len(count)}_{name}({', '.join([f'&{self.element(first)}', *value, *count])})"

@@ -9,9 +9,9 @@ from onnxloop.graph.scalar import Expr
 from onnxloop.graph.symbolic import LARGEST_SIZE, Symbol, ceildiv, estimate, interval
 from onnxloop.kernels.build.targets import Variant
 from onnxloop.kernels.cost import TRANSCENDENTAL, arithmetic, cost_of, counters_of
-from onnxloop.kernels.cpu.blocking import block_for_cpu
+from onnxloop.kernels.cpu.tiling import tile_for_cpu
 from onnxloop.kernels.cpu.vectors import Choice, choose_vectors, is_contiguous
-from onnxloop.kernels.ir import Nest, Program, Statement, extent
+from onnxloop.kernels.ir import Nest, Plan, Program, Statement, extent
 from onnxloop.kernels.transforms.packing import Digit, Packer, split, whole
 
 _CHAINS = 8  # independent accumulators that keep the multipliers busy
@@ -28,7 +28,7 @@ class Registers(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class RegisterTiling(Plan):
     axis: Symbol | None = None  # along which vectors run
     across: frozenset[Symbol] = frozenset()
     row: Symbol | None = None
@@ -40,16 +40,16 @@ def schedule(program: Program, variant: Variant) -> Program:
 
     def planned(statement: Statement) -> Statement:
         if not isinstance(statement, Nest):
-            return statement.with_blocks(lambda block: map(planned, block))
+            return statement.with_bodies(lambda block: map(planned, block))
         packed = packer.packed(statement, partial(_reading_order, statement, variant.lanes))
         return replace(packed, plan=_plan(statement, variant))
 
-    body = tuple(map(planned, choose_vectors(block_for_cpu(program.body, variant.lanes), variant.lanes)))
-    return replace(program, body=body, setup=tuple(replace(nest, plan=Plan()) for nest in packer.setup))
+    body = tuple(map(planned, choose_vectors(tile_for_cpu(program.body, variant.lanes), variant.lanes)))
+    return replace(program, body=body, setup=tuple(replace(nest, plan=RegisterTiling()) for nest in packer.setup))
 
 
 def _reading_order(nest: Nest, lanes: int, load: Expr) -> list[Digit] | None:
-    choice: Choice = nest.plan
+    choice = nest.plan_as(Choice)
     axis = next(iter(load.symbols & {choice.axis, *choice.across}), None)
     counters = [reduction.data[1] for reduction in nest.reductions if reduction.data[1] in load.symbols]
     if axis is None or (not counters and is_contiguous(load, axis) and estimate(extent(axis)) % lanes == 0):
@@ -64,13 +64,13 @@ def _most(axis: Symbol) -> int:
     return int(min(interval(extent(axis))[1], LARGEST_SIZE))
 
 
-def _plan(nest: Nest, variant: Variant) -> Plan:
-    axis, across = nest.plan
+def _plan(nest: Nest, variant: Variant) -> RegisterTiling:
+    axis, across = nest.plan_as(Choice).axis, nest.plan_as(Choice).across
     vectors = ceildiv(_most(axis), variant.lanes) if axis else 1
     assert isinstance(vectors, int)
     if not nest.reductions:
         width = vectors if vectors <= 4 else variant.registers // (8 if arithmetic(*nest.values) < _LONG_BODY else 16)
-        return Plan(axis, passes=(Registers(width=max(width, 1) if nest.serial is None else 1),))
+        return RegisterTiling(axis, passes=(Registers(width=max(width, 1) if nest.serial is None else 1),))
     counters = counters_of(nest)
     inside = [expr for expr in scalar.walk(*nest.values) if not counters.isdisjoint(expr.symbols)]
     chains = sum((1 + r.data[0].startswith("arg")) * max(r.args[0].dtype.itemsize // 4, 1) for r in nest.reductions)
@@ -91,11 +91,11 @@ def _plan(nest: Nest, variant: Variant) -> Plan:
 
     heights = [rows for rows in (1, 2, 3, 4, 6, 8) if row and rows <= _most(row) and _pressure(rows, chains) <= room]
     if row is None or not heights:
-        return Plan(axis, across, None, (widest(1),))
+        return RegisterTiling(axis, across, None, (widest(1),))
     tallest = max(heights, key=lambda rows: _speed(rows, widest(rows).width, vectors, chains, _most(row)))
     size = extent(row)
     others = [size % tallest] if isinstance(size, int) else [2, 1] if tallest > 2 else [1]
-    return Plan(axis, across, row, tuple(map(widest, dict.fromkeys(filter(None, [tallest, *others])))))
+    return RegisterTiling(axis, across, row, tuple(map(widest, dict.fromkeys(filter(None, [tallest, *others])))))
 
 
 def _pressure(rows: int, columns: int) -> int:

@@ -1,9 +1,8 @@
 """Chooses each nest's vector axis, and with it the layout of scratch buffers."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from onnxloop.kernels.ir import (
     Block,
     Buffer,
     Nest,
+    Plan,
     Statement,
     address_of,
     buffer_of,
@@ -44,7 +44,8 @@ _UNKNOWN_LENGTH = 1.3  # a length that is only known at run time may be short
 Layouts = dict[Buffer, int | None]  # the innermost axis of each buffer that may be laid out freely, once chosen
 
 
-class Choice(NamedTuple):
+@dataclass(frozen=True)
+class Choice(Plan):
     axis: Symbol | None = None
     across: frozenset[Symbol] = frozenset()  # without an axis: the reductions' counters along which vectors run
 
@@ -79,7 +80,7 @@ def choose_vectors(body: Block, lanes: int) -> Block:
     def planned(statement: Statement) -> Statement:
         if isinstance(statement, Nest):
             return replace(statement, plan=choices[statement])
-        return statement.with_blocks(lambda block: map(planned, block))
+        return statement.with_bodies(lambda block: map(planned, block))
 
     moves = {buffer: _laid_out(buffer, dim, body, lanes) for buffer, dim in layouts.items() if dim is not None}
     return redirect(map(planned, body), moves)
@@ -87,14 +88,14 @@ def choose_vectors(body: Block, lanes: int) -> Block:
 
 def _laid_out(buffer: Buffer, dim: int, body: Block, lanes: int) -> partial[Expr]:
     writers = [nest for nest in walk(body) if isinstance(nest, Nest) and buffer in nest.writes]
-    roomy = all(
+    padded = all(
         nest.serial is None and any(position_of(target)[dim] == axis.dim for axis in nest.axes)
         for nest in writers
         for target in nest.targets
         if buffer_of(target) is buffer
     )
-    length = ceildiv(buffer.shape[dim], lanes) * lanes if roomy else buffer.shape[dim]
-    return partial(_moved, replace(buffer, shape=(*replaced(buffer.shape, dim), length), roomy=roomy), dim)
+    length = ceildiv(buffer.shape[dim], lanes) * lanes if padded else buffer.shape[dim]
+    return partial(_moved, replace(buffer, shape=(*replaced(buffer.shape, dim), length), padded=padded), dim)
 
 
 def _moved(buffer: Buffer, dim: int, at: Shape) -> Expr:

@@ -17,8 +17,8 @@ from onnxloop.kernels.ir import (
     Nest,
     Role,
     Statement,
-    Steps,
-    Tile,
+    TileLoop,
+    While,
     accesses,
     buffer_of,
     buffers_in,
@@ -47,22 +47,22 @@ def slide_windows(block: Block, outside: frozenset[Buffer] = frozenset()) -> Blo
                 before, tile = found
                 block, at = (*before, tile, *block[at + 1 :]), len(before)
     return tuple(
-        statement.with_blocks(partial(slide_windows, outside=outside.union(buffers_in(block[:at] + block[at + 1 :]))))
-        if isinstance(statement, Tile) and statement.parallel
+        statement.with_bodies(partial(slide_windows, outside=outside.union(buffers_in(block[:at] + block[at + 1 :]))))
+        if isinstance(statement, TileLoop) and statement.parallel
         else statement
         for at, statement in enumerate(block)
     )
 
 
-def _in_blocks(statement: Statement) -> Tile | None:
-    if isinstance(statement, Steps):
-        counted = not statement.count and statement.going is TRUE and statement.stop.op == "index"
-        inner = any(isinstance(part, Steps) and part.count for part in walk(statement.body))
+def _in_blocks(statement: Statement) -> TileLoop | None:
+    if isinstance(statement, While):
+        counted = not statement.count and statement.condition is TRUE and statement.stop.op == "index"
+        inner = any(isinstance(part, While) and part.count for part in walk(statement.body))
         return alone(statement, statement.counter, _STEPS) if counted and not inner else None
-    return statement if isinstance(statement, Tile) and not statement.parallel else None
+    return statement if isinstance(statement, TileLoop) and not statement.parallel else None
 
 
-def _slid(before: Block, tile: Tile, buffer: Buffer, axis: int) -> tuple[Block, Tile] | None:
+def _slid(before: Block, tile: TileLoop, buffer: Buffer, axis: int) -> tuple[Block, TileLoop] | None:
     start, size = tile.index.dim * tile.length, tile.rest.dim if tile.rest else tile.length
     users = [statement for statement in before if buffer in statement.buffers]
     fills = [s for s in users if isinstance(s, Nest) and s.serial is None and len(s.targets) == 1]

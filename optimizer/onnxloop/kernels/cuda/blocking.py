@@ -11,14 +11,15 @@ from onnxloop.kernels.ir import (
     Buffer,
     Check,
     Nest,
+    Plan,
     Role,
     Statement,
-    Steps,
-    Tile,
+    TileLoop,
+    While,
     buffers_in,
     walk,
 )
-from onnxloop.kernels.transforms.tiling import Cut, enclosed, homes, state_axes, tile
+from onnxloop.kernels.transforms.tiling import Tiling, allocation_scopes, enclosed, state_axes, tile
 
 _THREAD_ELEMENTS = 400  # of private buffers; most are not live at once
 _THREAD_STATE = 64
@@ -27,7 +28,7 @@ _BLOCK_STATE = 8192
 
 
 @dataclass(frozen=True)
-class Team:
+class Team(Plan):
     """What runs one piece of a tile."""
 
     threads: int
@@ -38,58 +39,58 @@ ONE_THREAD = Team(1)
 WHOLE_GRID = Team(0)
 
 
-def chain(tile: Tile) -> list[Tile]:
+def chain(tile: TileLoop) -> list[TileLoop]:
     """`tile` and the parallel tiles that are all that it holds; their pieces are numbered as one."""
     inner = tile.body[0]
-    return [tile, *chain(inner)] if len(tile.body) == 1 and isinstance(inner, Tile) and inner.parallel else [tile]
+    return [tile, *chain(inner)] if len(tile.body) == 1 and isinstance(inner, TileLoop) and inner.parallel else [tile]
 
 
 def block_for_gpu(body: Block) -> Block:
     """Each loop is cut wherever it is independent. Tiles that fit one thread say so; `schedule` sizes the others."""
     decided_on_device = {inner for s in walk(body) if isinstance(s, Branch) and s.loads for inner in walk([s])}
-    counts = {statement.count for statement in walk(body) if isinstance(statement, Steps)}
+    counts = {statement.count for statement in walk(body) if isinstance(statement, While)}
 
     def joins(statement: Statement) -> bool:
         carries = any(buffer.role is Role.STATE for buffer in statement.buffers)
-        return carries and isinstance(statement, Nest | Steps) and counts.isdisjoint(statement.symbols)
+        return carries and isinstance(statement, Nest | While) and counts.isdisjoint(statement.symbols)
 
-    def cuts(block: Block, _: tuple[Tile, ...]) -> Iterator[Cut]:
+    def cuts(block: Block, _: tuple[TileLoop, ...]) -> Iterator[Tiling]:
         for steps in block:
-            if isinstance(steps, Steps) and steps not in decided_on_device:
-                yield from (Cut(steps, nest, axis, 1, joins) for nest, axis, _ in state_axes(steps))
+            if isinstance(steps, While) and steps not in decided_on_device:
+                yield from (Tiling(steps, nest, axis, 1, joins) for nest, axis, _ in state_axes(steps))
 
     def whole_loops(block: Block) -> Block:
         for statement in block:
-            if isinstance(statement, Steps) and _fits_a_team(statement):
+            if isinstance(statement, While) and _fits_a_team(statement):
                 return whole_loops(enclosed(block, statement, joins))
-        return tuple(s.with_blocks(whole_loops) if isinstance(s, Branch) and not s.loads else s for s in block)
+        return tuple(s.with_bodies(whole_loops) if isinstance(s, Branch) and not s.loads else s for s in block)
 
     body = whole_loops(tile(body, cuts))
-    return _assigned(body, homes(body))
+    return _assigned(body, allocation_scopes(body))
 
 
-def _fits_a_team(steps: Steps) -> bool:
+def _fits_a_team(steps: While) -> bool:
     """If not, its state is large or of unknown size, and the whole grid works on each step."""
     states = [product(buffer.shape) for buffer in steps.writes if buffer.role is Role.STATE]
     return at_most(sum(states), _BLOCK_STATE) or any(isinstance(s, Nest) and weight_bytes(s) for s in walk([steps]))
 
 
-def _assigned(block: Block, home: dict[Buffer, Tile | None]) -> Block:
+def _assigned(block: Block, home: dict[Buffer, TileLoop | None]) -> Block:
     def assign(statement: Statement) -> Statement:
-        if not isinstance(statement, Tile):
-            return statement.with_blocks(lambda inner: map(assign, inner))
+        if not isinstance(statement, TileLoop):
+            return statement.with_bodies(lambda inner: map(assign, inner))
         if _fits_a_thread(statement, [buffer for buffer, tile in home.items() if tile in set(walk([statement]))]):
             return replace(statement, plan=ONE_THREAD)
-        return statement.with_blocks(lambda inner: _lone_loops(tuple(map(assign, inner))))
+        return statement.with_bodies(lambda inner: _lone_loops(tuple(map(assign, inner))))
 
     return tuple(map(assign, block))
 
 
-def _fits_a_thread(tile: Tile, private: list[Buffer]) -> bool:
+def _fits_a_thread(tile: TileLoop, private: list[Buffer]) -> bool:
     inner = [*walk(tile.body)]
-    if any(isinstance(statement, Tile) for statement in inner):
+    if any(isinstance(statement, TileLoop) for statement in inner):
         return False
-    loops = [statement for statement in inner if isinstance(statement, Steps)]
+    loops = [statement for statement in inner if isinstance(statement, While)]
     states = {buffer for buffer in private if buffer.role is Role.STATE}
     return (
         at_most(sum(product(buffer.shape) for buffer in private), _THREAD_ELEMENTS)
@@ -103,12 +104,12 @@ def _lone_loops(block: Block) -> Block:
     """A loop that has work for only one of a block's threads runs there without barriers."""
 
     def alone(statement: Statement) -> Statement:
-        if not isinstance(statement, Steps) or statement.count or len(block) == 1:
+        if not isinstance(statement, While) or statement.count or len(block) == 1:
             return statement
         narrow = all(isinstance(s, Check | Nest) and not s.counters for s in statement.body)
         reduces = any(isinstance(s, Nest) and s.reductions for s in statement.body)
         others = buffers_in(other for other in block if other is not statement)
-        tile = Tile(Symbol("piece", limit=1), 1, 1, None, (statement,), True, ONE_THREAD)
+        tile = TileLoop(Symbol("piece", limit=1), 1, 1, None, (statement,), True, ONE_THREAD)
         private = [buffer for buffer in statement.writes if buffer.is_scratch and buffer not in others]
         return tile if narrow and not reduces and _fits_a_thread(tile, private) else statement
 

@@ -13,7 +13,7 @@ from onnxloop.kernels.cost import work
 from onnxloop.kernels.cuda.blocking import ONE_THREAD, Team, chain
 from onnxloop.kernels.cuda.exchange import Turn
 from onnxloop.kernels.cuda.mapping import WARP, Spread, block_nests, counter_of, kept
-from onnxloop.kernels.ir import Block, Branch, Buffer, Check, Nest, Statement, Steps, Tile, buffer_of, extent, walk
+from onnxloop.kernels.ir import Block, Branch, Buffer, Check, Nest, Statement, TileLoop, While, buffer_of, extent, walk
 
 GRID_THREADS, LONE_THREADS = 256, 64
 _STATIC_SHARED_BYTES = 40 * 1024
@@ -46,7 +46,7 @@ class Status:
 class Launch(Renderer):
     """`block` is one tile, or statements for the whole grid. `reported` are the counts that the host needs."""
 
-    def __init__(self, block: Block, homes: dict[Buffer, Tile | None], status: Status, reported: set[Symbol]):
+    def __init__(self, block: Block, homes: dict[Buffer, TileLoop | None], status: Status, reported: set[Symbol]):
         super().__init__()
         self.homes, self.status, self.reported = homes, status, reported
         self.counts: dict[Symbol, int] = {}  # the word of the status that holds each
@@ -60,7 +60,7 @@ class Launch(Renderer):
         inside = set(walk(block))
         whole = Branch(scalar.TRUE, block, ())
         self._private = {buffer for buffer in whole.buffers if homes.get(buffer) in inside}
-        self._lone = len(block) == 1 and isinstance(block[0], Tile) and block[0].plan == ONE_THREAD
+        self._lone = len(block) == 1 and isinstance(block[0], TileLoop) and block[0].plan == ONE_THREAD
         self.declared = self.parameters(whole, [buffer for buffer in whole.buffers if buffer not in self._private])
         for buffer in whole.buffers:
             if buffer in self.declared and buffer.is_scratch:
@@ -71,10 +71,10 @@ class Launch(Renderer):
         self.line("u32 turn = 0;")
         self.line("int bad = 0;")
         self._last = block[-1]
-        if isinstance(block[0], Tile) and block[0].plan != ONE_THREAD:
+        if isinstance(block[0], TileLoop) and block[0].plan != ONE_THREAD:
             self._on_teams(block[0])
         else:
-            self.team = Team(LONE_THREADS if isinstance(block[0], Tile) else GRID_THREADS)
+            self.team = Team(LONE_THREADS if isinstance(block[0], TileLoop) else GRID_THREADS)
             self.block(block)
 
     def pointer(self, buffer: Buffer, writable: bool) -> str:
@@ -174,9 +174,9 @@ class Launch(Renderer):
         self.status.messages.append(message)
         self.line(f"if ({condition}) {{ bad = {len(self.status.messages)}; {self._escape}}}")
 
-    def check(self, check: Check) -> None:
+    def emit_check(self, check: Check) -> None:
         if self.level is Level.THREAD:
-            super().check(check)
+            super().emit_check(check)
             return
         if self.level is Level.BLOCK and not check.axes and not check.loads:  # all threads come to the same verdict
             with self.scope():
@@ -188,12 +188,12 @@ class Launch(Renderer):
             self.fail_if(f"!{self.scalar(check.holds)}", check.message)
         self._stop_if_bad(check)
 
-    def steps(self, steps: Steps) -> None:
+    def emit_while(self, steps: While) -> None:
         ahead = min(max(512 // max(estimate(work(steps.body)), 1), 1), 16)  # steps whose loads are in flight at once
         self._pragmas[steps.counter] = f"UNROLL_BY({ahead if self.level is Level.THREAD else 1}) "
         self._settle(steps)
         self._touch(set(map(buffer_of, steps.loads)), set())
-        super().steps(steps)
+        super().emit_while(steps)
         self._touch(set(map(buffer_of, steps.loads)), set())
         if (count := steps.count) and count in self.reported:
             self.counts[count] = word = self.status.claim()
@@ -208,24 +208,24 @@ class Launch(Renderer):
             self._settle(statement)
         self._read, self._written = self._read | before[0], self._written | before[1]
 
-    def step(self, steps: Steps) -> None:
+    def step(self, steps: While) -> None:
         with self._maybe(steps, repeats=True):
             self.block(steps.body)
 
-    def piece(self, tile: Tile) -> None:
+    def tile_body(self, tile: TileLoop) -> None:
         with self._maybe(tile, repeats=True):
-            super().piece(tile)
+            super().tile_body(tile)
 
-    def branch(self, branch: Branch) -> None:
+    def emit_branch(self, branch: Branch) -> None:
         self._touch(set(map(buffer_of, branch.loads)), set())
-        super().branch(branch)
+        super().emit_branch(branch)
 
     def arm(self, branch: Branch, block: Block) -> None:
         with self._maybe(branch, repeats=False):
             self.block(block)
 
-    def _on_teams(self, tile: Tile) -> None:
-        tiles, self.team = chain(tile), tile.plan
+    def _on_teams(self, tile: TileLoop) -> None:
+        tiles, self.team = chain(tile), tile.plan_as(Team)
         self.line(f"const int member = blockIdx.x % {self.team.blocks};")
         self._place(
             [b for b in tile.buffers if b in self._private and getattr(self.homes[b], "plan", None) != ONE_THREAD]
@@ -236,7 +236,7 @@ class Launch(Renderer):
         ):
             for nest in block_nests(tiles[-1].body):
                 self._keep_weights(nest)
-            self.piece(tiles[-1])
+            self.tile_body(tiles[-1])
 
     def _place(self, buffers: list[Buffer]) -> None:
         for buffer in sorted(buffers, key=lambda buffer: estimate(buffer.bytes)):
@@ -252,12 +252,12 @@ class Launch(Renderer):
         for position, buffer in enumerate(self.spilled):
             self.line(f"{self.pointer(buffer, True)} = aligned(({c_type(buffer.dtype)} *)(own + spilled_{position}));")
 
-    def tile(self, tile: Tile) -> None:
+    def emit_tile_loop(self, tile: TileLoop) -> None:
         tiles = chain(tile)
         if self.level is Level.THREAD or tiles[-1].plan != ONE_THREAD or not tile.parallel:
             self._pragmas[tile.index] = ""
             self._settle(tile)
-            super().tile(tile)
+            super().emit_tile_loop(tile)
             return
         own = [buffer for buffer in tile.buffers if self.homes.get(buffer) in tiles]
         self._touch(set(tile.reads).difference(own), set(tile.writes).difference(own))
@@ -282,11 +282,11 @@ class Launch(Renderer):
         else:
             super().store(target, text)
 
-    def nest(self, nest: Nest) -> None:
+    def emit_nest(self, nest: Nest) -> None:
         if self.level is Level.THREAD:
-            super().nest(nest)
+            super().emit_nest(nest)
             return
-        plan: Spread = nest.plan
+        plan = nest.plan_as(Spread)
         self._touch(set(nest.reads), set(nest.writes))
         if not plan.exchange:
             self._own_share = plan.divided
@@ -305,10 +305,10 @@ class Launch(Renderer):
         self._barrier()
 
     def _compute(self, nest: Nest, deliver: Callable[[], None]) -> None:
-        with self._positions(nest) as delivers, self.loops(nest.plan.serial):
-            for load in nest.plan.resident:
+        with self._positions(nest) as delivers, self.loops(nest.plan_as(Spread).serial):
+            for load in nest.plan_as(Spread).resident:
                 if not counter_of(nest, load):
-                    self.known[load] = f"{self.known[kept(nest, nest.plan, load)]}[0]"
+                    self.known[load] = f"{self.known[kept(nest, nest.plan_as(Spread), load)]}[0]"
             for group in phases(nest):
                 self._reduce_together(nest, group)
             with self.scope(delivers and f"if ({delivers})"):
@@ -316,8 +316,13 @@ class Launch(Renderer):
 
     @contextmanager
     def _positions(self, nest: Nest) -> Iterator[str]:
-        axes, parts = [axis for axis in nest.axes if axis not in nest.plan.serial], nest.plan.parts
-        with self._dealt(axes, *self._workers(nest.plan.divided), parts, nest.plan.rounds) as stores:
+        axes, parts = (
+            [axis for axis in nest.axes if axis not in nest.plan_as(Spread).serial],
+            nest.plan_as(Spread).parts,
+        )
+        with self._dealt(
+            axes, *self._workers(nest.plan_as(Spread).divided), parts, nest.plan_as(Spread).rounds
+        ) as stores:
             if nest.reductions:
                 self.line(f"const int part = threadIdx.x % {parts};")
             yield stores
@@ -344,25 +349,28 @@ class Launch(Renderer):
             yield term
 
     def _keep_weights(self, nest: Nest) -> None:
-        for load in nest.plan.resident:
-            if (weights := kept(nest, nest.plan, load)) not in self.known:
+        for load in nest.plan_as(Spread).resident:
+            if (weights := kept(nest, nest.plan_as(Spread), load)) not in self.known:
                 self.known[weights] = name = self.fresh("kept")
                 self.line(f"{c_type(load.dtype)} {name}[{weights.length}];")
                 counter = counter_of(nest, load)
-                with self._positions(nest), self._terms([counter], nest.plan) if counter else nullcontext("0") as term:
+                with (
+                    self._positions(nest),
+                    self._terms([counter], nest.plan_as(Spread)) if counter else nullcontext("0") as term,
+                ):
                     self.line(f"{name}[{term}] = {self.scalar(load)};")
 
     def _reduce_together(self, nest: Nest, group: list[Expr]) -> None:
-        counters, parts = [reduction.data[1] for reduction in group], nest.plan.parts
+        counters, parts = [reduction.data[1] for reduction in group], nest.plan_as(Spread).parts
         totals = [self.start_reduction(reduction) for reduction in group]
-        count = nest.plan.accumulators_for(extent(counters[0]))
+        count = nest.plan_as(Spread).accumulators_for(extent(counters[0]))
         partial = {r: self.fresh("partial") for r in group if r.data[0] == "sum" and count > 1}
         for reduction, name in partial.items():
             self.line(f"{c_type(reduction.dtype)} {name}[{count}] = {{}};")
-        with self._terms(counters, nest.plan) as term:
-            for load in nest.plan.resident:
+        with self._terms(counters, nest.plan_as(Spread)) as term:
+            for load in nest.plan_as(Spread).resident:
                 if not load.symbols.isdisjoint(counters):
-                    self.known[load] = f"{self.known[kept(nest, nest.plan, load)]}[{term}]"
+                    self.known[load] = f"{self.known[kept(nest, nest.plan_as(Spread), load)]}[{term}]"
             for reduction, (total, where) in zip(group, totals, strict=True):
                 self.accumulate(
                     reduction, f"{partial[reduction]}[{term} % {count}]" if reduction in partial else total, where

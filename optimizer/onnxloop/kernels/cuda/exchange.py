@@ -9,14 +9,16 @@ from collections.abc import Iterator
 from onnxloop.graph.symbolic import Dim, at_most, product
 from onnxloop.kernels.codegen.render import Renderer
 from onnxloop.kernels.cuda.blocking import Team
-from onnxloop.kernels.cuda.mapping import Exchange
+from onnxloop.kernels.cuda.mapping import Spread
 from onnxloop.kernels.ir import Nest, extent
 
 
 class Turn:
     def __init__(self, out: Renderer, team: Team, nest: Nest):
         self.out, self.team, self.axes, self.values = out, team, nest.axes, [*dict.fromkeys(nest.values)]
-        self.plan: Exchange = nest.plan.exchange
+        plan = nest.plan_as(Spread).exchange
+        assert plan
+        self.plan = plan
         self.positions = product(map(extent, nest.axes))
         self.words = team.blocks + len(self.values) * self.positions
         self.half = f"exchange + (blockIdx.x / {team.blocks} * 2 + turn % 2) * exchange_words"

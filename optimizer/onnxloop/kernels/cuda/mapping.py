@@ -11,7 +11,7 @@ from onnxloop.graph.scalar import Expr
 from onnxloop.graph.symbolic import Dim, Shape, Symbol, ceildiv, estimate, product
 from onnxloop.kernels.cost import counters_of
 from onnxloop.kernels.cuda.blocking import ONE_THREAD
-from onnxloop.kernels.ir import Block, Nest, extent
+from onnxloop.kernels.ir import Block, Nest, Plan, extent
 
 WARP = 32
 
@@ -25,7 +25,7 @@ class Exchange:
 
 
 @dataclass(frozen=True)
-class Spread:
+class Spread(Plan):
     """The plan of a nest that a block or the grid runs."""
 
     parts: int = 1  # neighbouring threads that share each reduction
@@ -62,7 +62,7 @@ def block_nests(block: Block) -> Iterator[Nest]:
         if isinstance(statement, Nest):
             yield statement
         elif getattr(statement, "plan", None) != ONE_THREAD:
-            for inner in statement.blocks:
+            for inner in statement.bodies:
                 yield from block_nests(inner)
 
 

@@ -23,8 +23,8 @@ from onnxloop.kernels.ir import (
     Nest,
     Role,
     Statement,
-    Steps,
-    Tile,
+    TileLoop,
+    While,
     buffer_of,
     extent,
     position_of,
@@ -47,8 +47,8 @@ class _Update(NamedTuple):
     offset: Expr
 
 
-def with_scans(body: Block, homes: dict[Buffer, Tile | None]) -> Block:
-    return tuple(_scanned(s, homes) or s if isinstance(s, Tile) else s for s in body)
+def with_scans(body: Block, homes: dict[Buffer, TileLoop | None]) -> Block:
+    return tuple(_scanned(s, homes) or s if isinstance(s, TileLoop) else s for s in body)
 
 
 def _linear(expr: Expr, state: Expr) -> tuple[Expr | None, Expr | None] | None:
@@ -76,7 +76,7 @@ def _linear(expr: Expr, state: Expr) -> tuple[Expr | None, Expr | None] | None:
     return factor and apply(expr.op, factor, scale), offset and apply(expr.op, offset, scale)
 
 
-def _updates(steps: Steps, private: list[Buffer]) -> list[_Update]:
+def _updates(steps: While, private: list[Buffer]) -> list[_Update]:
     """One for each state, or none unless all are linear."""
     updates = []
     for nest in steps.body:
@@ -93,10 +93,10 @@ def _updates(steps: Steps, private: list[Buffer]) -> list[_Update]:
     return updates
 
 
-def _scanned(tile: Tile, homes: dict[Buffer, Tile | None]) -> Statement | None:
+def _scanned(tile: TileLoop, homes: dict[Buffer, TileLoop | None]) -> Statement | None:
     tiles = chain(tile)
     body, private = tiles[-1].body, [buffer for buffer, home in homes.items() if home in tiles]
-    loops = [statement for statement in body if isinstance(statement, Steps)]
+    loops = [statement for statement in body if isinstance(statement, While)]
     if tiles[-1].plan != ONE_THREAD or len(loops) != 1 or loops[0].count or loops[0].loads or tile.checks:
         return None
     (steps,), channels = loops, product(extent(inner.index) for inner in tiles)
@@ -109,12 +109,12 @@ def _scanned(tile: Tile, homes: dict[Buffer, Tile | None]) -> Statement | None:
     if worth is scalar.FALSE or handed_on or rereads or not (updates := _updates(steps, private)):
         return None
     passes = _Passes(tiles, steps, private, updates)
-    whole = Tile(Symbol("piece", limit=1), 1, 1, None, passes.build(before, after), True, WHOLE_GRID)
+    whole = TileLoop(Symbol("piece", limit=1), 1, 1, None, passes.build(before, after), True, WHOLE_GRID)
     return whole if worth is TRUE else Branch(worth, (whole,), (tile,))
 
 
 class _Passes:
-    def __init__(self, tiles: list[Tile], steps: Steps, private: list[Buffer], updates: list[_Update]):
+    def __init__(self, tiles: list[TileLoop], steps: While, private: list[Buffer], updates: list[_Update]):
         self.tiles, self.steps, self.private, self.updates = tiles, steps, private, updates
         self.chunk = Symbol("piece", limit=_CHUNKS)
 
@@ -139,7 +139,7 @@ class _Passes:
             restoring.append(Nest(axes, (state(at),), (starts(at),)))
             finite &= _total(state.shape, jumped) < math.inf
         stepwise = self._in_chunk(tuple(Nest(u.axes, (u.target,), (u.value,)) for u in self.updates))
-        chaining = Steps(self.chunk, index(_CHUNKS), (*starting, Branch(finite, (*jumping,), (stepwise,))))
+        chaining = While(self.chunk, index(_CHUNKS), (*starting, Branch(finite, (*jumping,), (stepwise,))))
         return (
             self._tiled((*first, self._in_chunk((*summing,)), *keeping), chunked=True),
             self._tiled((*before, chaining, *after), chunked=False),
@@ -151,18 +151,18 @@ class _Passes:
         buffer = Buffer(hint, state.dtype, (_CHUNKS, *state.shape, *map(extent, axes)))
         return partial(lambda at: buffer((self.chunk.dim, *at, *(axis.dim for axis in axes))))
 
-    def _in_chunk(self, body: Block) -> Steps:
+    def _in_chunk(self, body: Block) -> While:
         total, step = self.steps.stop.data, Symbol("step")
         start = self.chunk.dim * ceildiv(total, _CHUNKS)
         moved = tuple(statement.substituted({self.steps.counter: start + step.dim}) for statement in body)
-        return Steps(step, index(minimum(ceildiv(total, _CHUNKS), total - start)), moved)
+        return While(step, index(minimum(ceildiv(total, _CHUNKS), total - start)), moved)
 
-    def _tiled(self, body: Block, chunked: bool) -> Tile:
+    def _tiled(self, body: Block, chunked: bool) -> TileLoop:
         body = redirect(body, {buffer: replace(buffer) for buffer in self.private})
         for inner in reversed(self.tiles):
             body = (replace(inner, body=body, plan=ONE_THREAD),)
-        whole = Tile(self.chunk, _CHUNKS, 1, None, body, True, ONE_THREAD) if chunked else body[0]
-        assert isinstance(whole, Tile)
+        whole = TileLoop(self.chunk, _CHUNKS, 1, None, body, True, ONE_THREAD) if chunked else body[0]
+        assert isinstance(whole, TileLoop)
         return whole
 
 

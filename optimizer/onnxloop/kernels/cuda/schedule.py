@@ -18,15 +18,15 @@ from onnxloop.kernels.ir import (
     Nest,
     Program,
     Statement,
-    Steps,
-    Tile,
+    TileLoop,
+    While,
     address_of,
     extent,
     redirect,
     walk,
 )
 from onnxloop.kernels.transforms.packing import Digit, Packer, is_packable, split, whole
-from onnxloop.kernels.transforms.tiling import homes
+from onnxloop.kernels.transforms.tiling import allocation_scopes
 
 # What each thread takes of a product outside loops.
 _ROWS, _COLUMNS = 4, 4
@@ -36,26 +36,26 @@ _MOST_PARTS = 8
 
 def schedule(program: Program) -> Program:
     body, packer = block_for_gpu(program.body), Packer()
-    body = with_staging(with_scans(body, homes(body)))
-    stops = (steps.stop.symbols for steps in walk(program.body) if isinstance(steps, Steps))
-    planner = _Planner(packer, homes(body), frozenset().union(*stops))
+    body = with_staging(with_scans(body, allocation_scopes(body)))
+    stops = (steps.stop.symbols for steps in walk(program.body) if isinstance(steps, While))
+    planner = _Planner(packer, allocation_scopes(body), frozenset().union(*stops))
     return replace(
         program, body=planner.on_grid(body), setup=tuple(replace(nest, plan=Spread()) for nest in packer.setup)
     )
 
 
 class _Planner:
-    def __init__(self, packer: Packer, home: dict[Buffer, Tile | None], lengths: frozenset[Symbol]):
+    def __init__(self, packer: Packer, home: dict[Buffer, TileLoop | None], lengths: frozenset[Symbol]):
         self.packer, self.home, self.lengths = packer, home, lengths
 
     def on_grid(self, block: Block) -> Block:
         return tuple(map(self._on_grid, block))
 
     def _on_grid(self, statement: Statement) -> Statement:
-        if isinstance(statement, Tile):
+        if isinstance(statement, TileLoop):
             return statement if statement.plan == WHOLE_GRID else self._tile(statement)
         if not isinstance(statement, Nest):
-            return statement.with_blocks(self.on_grid)
+            return statement.with_bodies(self.on_grid)
         rows = _reuse_axes(statement)
         axes = (*rows, *(axis for axis in statement.axes if axis not in rows))
         narrow = (_reads_rows(statement) and not rows) or statement.trips < WARP
@@ -72,7 +72,7 @@ class _Planner:
     def _packed(self, nest: Nest) -> Nest:
         return self.packer.packed(nest, partial(_reading_order, nest))
 
-    def _tile(self, tile: Tile) -> Statement:
+    def _tile(self, tile: TileLoop) -> Statement:
         if chain(tile)[-1].plan == ONE_THREAD:
             return replace(tile, plan=ONE_THREAD)
         piece = Piece(tile, self.home)
@@ -82,13 +82,13 @@ class _Planner:
         own = {buffer: replace(buffer) for buffer in piece.private}
         return Branch(condition, redirect([self._laid_out(tile, piece.one_block())], own), (usual,))
 
-    def _laid_out(self, tile: Tile, layout: Layout) -> Tile:
+    def _laid_out(self, tile: TileLoop, layout: Layout) -> TileLoop:
         def planned(statement: Statement) -> Statement:
             if isinstance(statement, Nest) and statement in layout.plans:
                 return self._packed(replace(statement, plan=layout.plans[statement]))
-            return statement.with_blocks(lambda block: map(planned, block))
+            return statement.with_bodies(lambda block: map(planned, block))
 
-        return replace(tile.with_blocks(lambda block: map(planned, block)), plan=layout.team)
+        return replace(tile.with_bodies(lambda block: map(planned, block)), plan=layout.team)
 
 
 def _reads_rows(nest: Nest) -> bool:
@@ -101,11 +101,11 @@ def _reading_order(nest: Nest, load: Expr) -> list[Digit] | None:
     """Neighbouring threads read neighbouring weights."""
     counters = [*dict.fromkeys(reduction.data[1] for reduction in nest.reductions if reduction.data[1] in load.symbols)]
     axes = [axis for axis in nest.axes if axis in load.symbols]
-    if load in nest.plan.resident or len(counters) != 1 or not axes:
+    if load in nest.plan_as(Spread).resident or len(counters) != 1 or not axes:
         return None
     outer = sorted(load.symbols - {*axes, *counters}, key=lambda symbol: symbol.key)
-    high, low = split(counters[0], nest.plan.parts)
-    return [*map(whole, outer), high, *map(whole, axes), *[low] * (nest.plan.parts > 1)]
+    high, low = split(counters[0], nest.plan_as(Spread).parts)
+    return [*map(whole, outer), high, *map(whole, axes), *[low] * (nest.plan_as(Spread).parts > 1)]
 
 
 def _reuse_axes(nest: Nest) -> list[Symbol]:

@@ -13,8 +13,8 @@ from onnxloop.kernels.cuda.device import Launch, Status
 from onnxloop.kernels.cuda.nvrtc import Image
 from onnxloop.kernels.cuda.operands import HostInputs
 from onnxloop.kernels.cuda.schedule import schedule
-from onnxloop.kernels.ir import Block, Branch, Buffer, Check, Program, Role, Statement, Steps, Tile, extent, walk
-from onnxloop.kernels.transforms.tiling import homes
+from onnxloop.kernels.ir import Block, Branch, Buffer, Check, Program, Role, Statement, TileLoop, While, extent, walk
+from onnxloop.kernels.transforms.tiling import allocation_scopes
 
 _MOST_BLOCKS = 1024  # that get memory of their own
 
@@ -85,7 +85,9 @@ class _Launcher(Host):
     def __init__(self, file: _File, name: str, program: Program, on_host: set[int]):
         super().__init__()
         self.file, self.kernel, self.program = file, name, program
-        self.homes = {b: home if home and home.plan != WHOLE_GRID else None for b, home in homes(program.body).items()}
+        self.homes = {
+            b: home if home and home.plan != WHOLE_GRID else None for b, home in allocation_scopes(program.body).items()
+        }
         self.on_host = {program.inputs[position]: position for position in sorted(on_host)}
         self.passed: set[Buffer | Symbol] = set()  # to launches, as the caller gave them
         self.status = Status()
@@ -117,15 +119,15 @@ class _Launcher(Host):
 
         def launch_of(statement: Statement) -> object:
             known = len(counts)
-            counts.update(inner.count for inner in walk([statement]) if isinstance(inner, Steps) and inner.count)
-            return statement if isinstance(statement, Tile) or _on_host(statement) else known
+            counts.update(inner.count for inner in walk([statement]) if isinstance(inner, While) and inner.count)
+            return statement if isinstance(statement, TileLoop) or _on_host(statement) else known
 
         for _, statements in groupby(block, launch_of):
             group = tuple(statements)
             if _on_host(first := group[0]):
                 super().block(group)
             else:
-                self._launch(first.body if isinstance(first, Tile) and first.plan == WHOLE_GRID else group)
+                self._launch(first.body if isinstance(first, TileLoop) and first.plan == WHOLE_GRID else group)
 
     def _read_status(self, counts: dict[Symbol, int] | None = None) -> None:
         self.file.capturable, self.unread = False, self.unread and self.depth > 1  # a branch may not be taken
@@ -160,7 +162,7 @@ class _Launcher(Host):
         with self.scope():
             borrowed = [self._upload(buffer) for buffer in self.on_host if buffer in launch.declared]
             arguments = [*(self.known[parameter] for parameter in launch.declared), "status"]
-            if isinstance(first, Tile) and first.plan != ONE_THREAD:
+            if isinstance(first, TileLoop) and first.plan != ONE_THREAD:
                 pieces = product(extent(tile.index) for tile in chain(first))
                 blocks = minimum(pieces, _MOST_BLOCKS // team.blocks) * team.blocks
             else:

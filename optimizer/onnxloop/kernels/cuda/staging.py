@@ -5,7 +5,7 @@ from onnxloop.graph.scalar import Expr, index
 from onnxloop.graph.symbolic import Dim, Shape, Symbol, at_most, ceildiv, estimate, floordiv, maximum, minimum, product
 from onnxloop.kernels.cost import counters_of, work
 from onnxloop.kernels.cuda.blocking import ONE_THREAD, WHOLE_GRID
-from onnxloop.kernels.ir import Block, Branch, Buffer, Check, Nest, Statement, Steps, Tile, buffer_of, extent, span
+from onnxloop.kernels.ir import Block, Branch, Buffer, Check, Nest, Statement, TileLoop, While, buffer_of, extent, span
 
 _SHARED_ELEMENTS = 4096
 _SHARED_STEPS = 64
@@ -16,11 +16,11 @@ _UNROLLED_STEPS = 16
 
 def with_staging(block: Block) -> Block:
     def visit(statement: Statement) -> Statement:
-        if isinstance(statement, Tile) and statement.plan != WHOLE_GRID:
+        if isinstance(statement, TileLoop) and statement.plan != WHOLE_GRID:
             stage = _in_registers if statement.plan == ONE_THREAD else _in_shared_memory
-            statement = statement.with_blocks(with_staging)
-            return statement.with_blocks(lambda b: (p for s in b for p in (stage(s) if isinstance(s, Steps) else [s])))
-        return statement.with_blocks(with_staging)
+            statement = statement.with_bodies(with_staging)
+            return statement.with_bodies(lambda b: (p for s in b for p in (stage(s) if isinstance(s, While) else [s])))
+        return statement.with_bodies(with_staging)
 
     return tuple(map(visit, block))
 
@@ -28,7 +28,7 @@ def with_staging(block: Block) -> Block:
 class _Rows:
     """The loads that depend on the step alone. Each reads one row in a step, and equal rows are fetched once."""
 
-    def __init__(self, steps: Steps):
+    def __init__(self, steps: While):
         self.steps = steps
         self.axes: dict[Shape, tuple[Symbol, ...]] = {}
         self.shapes: dict[Expr, Shape] = {}  # of each row, which is a load over the axes for that shape
@@ -71,7 +71,7 @@ class _Rows:
         return tuple(s.with_exprs(change).substituted({self.steps.counter: start + offset}) for s in self.steps.body)
 
 
-def _in_shared_memory(steps: Steps) -> Block:
+def _in_shared_memory(steps: While) -> Block:
     """A barrier ends each phase of a step, so a block cannot hide a load. It waits once for a chunk of steps."""
     rows = _Rows(steps)
     if not 0 < rows.elements <= _SHARED_ELEMENTS // 4:
@@ -79,14 +79,14 @@ def _in_shared_memory(steps: Steps) -> Block:
     total, length = steps.stop.data, min(_SHARED_ELEMENTS // rows.elements, _SHARED_STEPS)
     chunk, rest = Symbol("piece", limit=ceildiv(total, length)), Symbol("rest", limit=length + 1)
     step, buffers, start = Symbol("step", limit=rest.dim), rows.buffers(length), chunk.dim * length
-    body = (*rows.fetch(buffers, start, length), Steps(step, index(rest.dim), rows.step(buffers, start, step.dim)))
-    return (Tile(chunk, total, length, rest, body, parallel=False),)
+    body = (*rows.fetch(buffers, start, length), While(step, index(rest.dim), rows.step(buffers, start, step.dim)))
+    return (TileLoop(chunk, total, length, rest, body, parallel=False),)
 
 
-def _in_registers(steps: Steps) -> Block:
+def _in_registers(steps: While) -> Block:
     """A thread fetches the next chunk of steps while it runs this one, unrolled. What is left runs as it was."""
     rows = _Rows(steps)
-    if not 0 < rows.elements <= _REGISTERS or any(statement.blocks for statement in steps.body):
+    if not 0 < rows.elements <= _REGISTERS or any(statement.bodies for statement in steps.body):
         return (steps,)
     length = min(_REGISTERS // rows.elements, _UNROLLED_STEPS, max(_UNROLLED_WORK // estimate(work(steps.body)), 1))
     chunks = floordiv(maximum(steps.stop.data, 0), length)
@@ -94,9 +94,9 @@ def _in_registers(steps: Steps) -> Block:
     fetch, start = rows.fetch(ahead, (chunk.dim + 1) * length, length), chunk.dim * length
     arrive = [_copy(ahead[row], now[row]) for row in now]
     body = (*arrive, *fetch, *(s for offset in range(length) for s in rows.step(now, start, offset)))
-    whole = Branch(index(chunks) > 0, (*rows.fetch(ahead, 0, length), Steps(chunk, index(chunks), body)), ())
+    whole = Branch(index(chunks) > 0, (*rows.fetch(ahead, 0, length), While(chunk, index(chunks), body)), ())
     left = tuple(statement.substituted({steps.counter: chunks * length + step.dim}) for statement in steps.body)
-    return (whole, Steps(step, index(steps.stop.data - chunks * length), left)) if length > 1 else (whole,)
+    return (whole, While(step, index(steps.stop.data - chunks * length), left)) if length > 1 else (whole,)
 
 
 def _copy(source: Buffer, target: Buffer) -> Nest:

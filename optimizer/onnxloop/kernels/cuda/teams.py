@@ -15,7 +15,7 @@ from onnxloop.kernels.codegen.render import phases
 from onnxloop.kernels.cost import cost_of, counters_of, weight_bytes, weights_in, work
 from onnxloop.kernels.cuda.blocking import ONE_THREAD, Team, chain
 from onnxloop.kernels.cuda.mapping import WARP, Exchange, Kept, Spread, block_nests, kept, parts_for, positions
-from onnxloop.kernels.ir import Buffer, Nest, Steps, Tile, address_of, buffer_of, extent, walk
+from onnxloop.kernels.ir import Buffer, Nest, TileLoop, While, address_of, buffer_of, extent, walk
 from onnxloop.kernels.transforms.packing import is_packable
 
 _FEW_THREADS, _USUAL_THREADS, _MOST_THREADS = 128, 256, 512
@@ -44,12 +44,12 @@ class Layout(NamedTuple):
 class Piece:
     """One piece of a tile that blocks run. Each block of a team repeats all but the large reductions."""
 
-    def __init__(self, tile: Tile, home: dict[Buffer, Tile | None]):
+    def __init__(self, tile: TileLoop, home: dict[Buffer, TileLoop | None]):
         self.tile, self.tiles, inside = tile, chain(tile), set(walk([tile]))
         self.body = self.tiles[-1].body
         self.private = [buffer for buffer in tile.buffers if home.get(buffer) in inside]
         self.nests = [*block_nests(self.body)]
-        in_steps = {inner for steps in walk(self.body) if isinstance(steps, Steps) for inner in walk([steps])}
+        in_steps = {inner for steps in walk(self.body) if isinstance(steps, While) for inner in walk([steps])}
         self.repeated = [nest for nest in self.nests if nest in in_steps]
         alone = any(buffer not in self.private for buffer in tile.writes if buffer in tile.reads)
         self.large = [nest for nest in self.repeated if _is_divisible(nest) and not alone]
@@ -82,7 +82,7 @@ class Piece:
     def one_block_is_faster(self) -> Expr:
         """A test of sizes for the host, where only they decide whether a team pays."""
         total = work(self.large)
-        counted = any(isinstance(statement, Steps) and statement.count for statement in walk(self.body))
+        counted = any(isinstance(statement, While) and statement.count for statement in walk(self.body))
         if isinstance(total, int) or not total.symbols <= self.tile.symbols or counted:
             return scalar.FALSE
         if any(map(_has_large_weights, self.large)):
@@ -91,7 +91,7 @@ class Piece:
         return (index(total) <= _EXCHANGE_WORK * len(self.large)) | (index(pieces) >= _FILLING_PIECES)
 
     def _threads(self) -> int:
-        wanted = [s.trips for s in walk(self.body) if isinstance(s, Tile) and s.plan == ONE_THREAD]
+        wanted = [s.trips for s in walk(self.body) if isinstance(s, TileLoop) and s.plan == ONE_THREAD]
         for nest in self.repeated or self.nests:
             wanted.append(min(nest.trips * _parts(nest, WARP), _FEW_THREADS))
             if not isinstance(total := work([nest]), int):

@@ -10,7 +10,7 @@ import numpy as np
 from onnxloop.graph.ir import Node
 from onnxloop.graph.scalar import FLOAT32, INT64, TRUE, Expr, cast, constant, index, reduce, select
 from onnxloop.graph.symbolic import Dim, Shape, Symbol
-from onnxloop.kernels.ir import Buffer, Steps
+from onnxloop.kernels.ir import Buffer, While
 from onnxloop.ops.recurrent import GATES, activations_of
 from onnxloop.ops.table import OPERATORS, Reader, UnknownError, require_equal
 
@@ -99,7 +99,7 @@ class _Cell:
                 lambda at: select(self._running(at), results[0](at), 0),
             )
             lowering.commit([(state, self._held(state, result)) for state, result in zip(states, results, strict=True)])
-        lowering.emit(Steps(self.step, index(self.steps), tuple(body)))
+        lowering.emit(While(self.step, index(self.steps), tuple(body)))
         return [outputs, *map(self._final, states)]
 
     def _held(self, state: Buffer, result: Reader) -> Reader:

@@ -12,7 +12,7 @@ from onnxloop.graph import scalar
 from onnxloop.graph.ir import Constant, Graph, Node, Value
 from onnxloop.graph.loop import UNLIMITED, Loop
 from onnxloop.graph.scalar import BOOL, TRUE, Expr, index, working_type
-from onnxloop.graph.symbolic import Dim, Shape, Symbol, as_atom, maximum, minimum, stride_of, symbols, within
+from onnxloop.graph.symbolic import Dim, Shape, Symbol, as_atom, maximum, minimum, symbols, within
 from onnxloop.kernels.ir import (
     CAPACITY,
     NEEDS_CAPACITY,
@@ -24,8 +24,9 @@ from onnxloop.kernels.ir import (
     Program,
     Role,
     Statement,
-    Steps,
+    While,
     buffers_in,
+    is_affine,
     span,
 )
 from onnxloop.kernels.lower import cells
@@ -48,10 +49,6 @@ def lower(nodes: Sequence[Node], results: Sequence[Value]) -> Lowered:
         for buffer, value in zip(outputs, results, strict=True):
             lowering.fill(buffer, lowering.read(value))
     return lowering.finish(tuple(body), outputs)
-
-
-def is_affine(positions: Sequence[Dim], axes: Sequence[Symbol]) -> bool:
-    return all(stride_of(i, axis) is not None for i in positions for axis in axes)
 
 
 class Lowering:
@@ -204,11 +201,11 @@ class Lowering:
         for state, (current, _, following) in zip(states, carries, strict=True):
             self._define(current, state)
             updates.append((state, self.read(following)))
-        rows, going, count = loop.trips, TRUE, None
+        rows, condition, count = loop.trips, TRUE, None
         if not loop.counted:
             flag = self.state(BOOL, (), self.read(loop.condition))
             updates.append((flag, self.read(loop.proceed)))
-            rows, going, count = CAPACITY.dim, flag(()), loop.count_symbol
+            rows, condition, count = CAPACITY.dim, flag(()), loop.count_symbol
             if limit != UNLIMITED and symbols(limit).isdisjoint(self.data):
                 rows = minimum(maximum(limit, 0), rows)
         stacks = [Buffer("rows", element.dtype, (rows, *element.shape)) for element, _ in loop.stacks]
@@ -221,7 +218,7 @@ class Lowering:
             for stack, (element, _) in zip(stacks, loop.stacks, strict=True):
                 self.copy(element.shape, partial(_row, stack, step), self.read(element))
             self.commit(updates)
-        self.emit(Steps(loop.step_symbol, index(limit if count else loop.trips), tuple(body), going, count))
+        self.emit(While(loop.step_symbol, index(limit if count else loop.trips), tuple(body), condition, count))
         return [lambda _: index(loop.trips), *states, *stacks]
 
     def _input(self, value: Value) -> Buffer:

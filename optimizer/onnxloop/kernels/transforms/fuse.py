@@ -17,15 +17,15 @@ from onnxloop.kernels.ir import (
     Program,
     Role,
     Statement,
-    Steps,
+    While,
     buffer_of,
     depends,
     extent,
+    is_affine,
     position_of,
     redirect,
     walk,
 )
-from onnxloop.kernels.lower.operators import is_affine
 
 _ROUND_TRIP = 3  # what storing a value and loading it again costs
 _DEEPEST = 48  # of an expression; keeps recursion and register pressure bounded
@@ -78,7 +78,7 @@ def _live(body: Block) -> Block:
                     whole = len(kept) == len(statement.targets)
                     yield statement if whole else _storing(statement, kept)
             elif not (isinstance(statement, Check) and statement.holds is TRUE):
-                yield statement.with_blocks(prune)
+                yield statement.with_bodies(prune)
 
     return tuple(prune(body))
 
@@ -89,9 +89,9 @@ def _storing(nest: Nest, pairs: list[tuple[Expr, Expr]]) -> Nest:
 
 def _checks_first(block: Block) -> Block:
     """Checks of sizes guard everything, so they lead their block, each once."""
-    counts = {statement.count for statement in block if isinstance(statement, Steps)}
+    counts = {statement.count for statement in block if isinstance(statement, While)}
     early = [s for s in block if isinstance(s, Check) and not s.loads and counts.isdisjoint(s.symbols)]
-    rest = (statement.with_blocks(_checks_first) for statement in block if statement not in early)
+    rest = (statement.with_bodies(_checks_first) for statement in block if statement not in early)
     return (*{(check.axes, check.holds): check for check in early}.values(), *rest)
 
 
@@ -122,7 +122,7 @@ def _uses(buffer: Buffer, block: Block, around: tuple[Statement, ...] = ()) -> I
     for statement in block:
         if buffer in statement.reads:
             yield from (_Use(load, statement, around) for load in statement.loads if buffer_of(load) is buffer)
-            for inner in statement.blocks:
+            for inner in statement.bodies:
                 yield from _uses(buffer, inner, (*around, statement))
 
 
@@ -130,7 +130,7 @@ def _inline(block: Block, writers: Counter[Buffer]) -> Block:
     """Last nest first, so that each producer sees its consumers in their final form."""
     rest: Block = ()
     for statement in reversed(block):
-        statement = statement.with_blocks(lambda inner: _inline(inner, writers))
+        statement = statement.with_bodies(lambda inner: _inline(inner, writers))
         if isinstance(statement, Nest) and _may_inline(statement, rest, writers) and _pays(statement, rest):
             rest = _inlined(statement, rest)
         else:
@@ -222,7 +222,7 @@ def _are_siblings(a: Nest, b: Nest) -> bool:
 def _merge(block: Block, related: Callable[[Nest, Nest], bool]) -> Block:
     done: list[Statement] = []
     for statement in block:
-        done.append(statement := statement.with_blocks(lambda inner: _merge(inner, related)))
+        done.append(statement := statement.with_bodies(lambda inner: _merge(inner, related)))
         for position in reversed(range(max(len(done) - _LOOKBACK, 0), len(done) - 1)):
             partner = done[position]
             if not (isinstance(statement, Nest) and isinstance(partner, Nest) and related(partner, statement)):
@@ -315,7 +315,7 @@ def _forward(block: Block, writers: Counter[Buffer], rewritten: set[Buffer]) -> 
                 rewritten.update([destination] if source in rewritten else [])
                 block, position = changed, position + 1
                 break
-    return tuple(statement.with_blocks(lambda inner: _forward(inner, writers, rewritten)) for statement in block)
+    return tuple(statement.with_bodies(lambda inner: _forward(inner, writers, rewritten)) for statement in block)
 
 
 def _innermost(access: Expr) -> frozenset[Symbol]:
@@ -330,10 +330,10 @@ def _forwarding(
     if source.role is not Role.TEMPORARY or source is destination or source.dtype != destination.dtype:
         return None
     if destination.role is Role.STATE and writers[source] > 1 and source not in rewritten:
-        return None  # filled in parts, the state could no longer be cut into pieces
+        return None  # filled in parts, the state could no longer be cut into tiles
     along = [stride_of(position_of(target)[-1], axis) for axis in _innermost(value) if target.dims]
     turned = _innermost(value) != _innermost(target) and along != [1]
-    if turned and any(isinstance(statement, Steps) and source in statement.writes for statement in block):
+    if turned and any(isinstance(statement, While) and source in statement.writes for statement in block):
         return None  # each step would touch a cache line for each element
     in_a_step = any(symbol.limit is not None for symbol in target.symbols.difference(copy.axes))
     if in_a_step or not _covers(value, copy.axes) or _writers(block[:position])[source] != writers[source]:

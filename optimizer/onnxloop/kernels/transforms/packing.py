@@ -67,7 +67,9 @@ class Packer:
             sources.append(scalar.substitute(load, {s: minimum(i, extent(s) - 1) for s, i in values.items()}))
         if (key := (sizes, tuple(sources))) not in self._known:
             shape = (*sizes[:-1], len(group), sizes[-1])
-            buffer = self._known[key] = Buffer("packed", working_type(sources[0].dtype), shape, Role.PACKED, roomy=True)
+            buffer = self._known[key] = Buffer(
+                "packed", working_type(sources[0].dtype), shape, Role.PACKED, padded=True
+            )
             targets = tuple(buffer((*at[:-1], member, at[-1])) for member in range(len(group)))
             self.setup.append(Nest(axes, targets, tuple(sources)))
         return self._known[key]

@@ -22,8 +22,8 @@ from onnxloop.kernels.ir import (
     Nest,
     Role,
     Statement,
-    Steps,
-    Tile,
+    TileLoop,
+    While,
     accesses,
     buffer_of,
     buffers_in,
@@ -36,8 +36,8 @@ from onnxloop.kernels.ir import (
 from onnxloop.ops.table import replaced
 
 
-class Cut(NamedTuple):
-    """`axis` belongs to `unit`, which is `statement` or inside it. Cutting a Steps' counter gives pieces in order."""
+class Tiling(NamedTuple):
+    """`axis` belongs to `unit`, which is `statement` or inside it. Cutting a While' counter gives pieces in order."""
 
     statement: Statement
     unit: Statement
@@ -47,7 +47,7 @@ class Cut(NamedTuple):
 
     @property
     def parallel(self) -> bool:
-        return not isinstance(self.unit, Steps)
+        return not isinstance(self.unit, While)
 
 
 class _Alignment(NamedTuple):
@@ -56,11 +56,11 @@ class _Alignment(NamedTuple):
     repeated: set[Buffer]  # written in full by every piece
 
 
-Chooser = Callable[[Block, tuple[Tile, ...]], Iterable[Cut]]
+Chooser = Callable[[Block, tuple[TileLoop, ...]], Iterable[Tiling]]
 
 
 def tile(
-    block: Block, choose: Chooser, outside: frozenset[Buffer] = frozenset(), around: tuple[Tile, ...] = ()
+    block: Block, choose: Chooser, outside: frozenset[Buffer] = frozenset(), around: tuple[TileLoop, ...] = ()
 ) -> Block:
     """Make the possible cuts among those that `choose` offers for a block and the tiles around it, at every depth."""
     while changed := next(filter(None, (_try(block, cut, outside) for cut in choose(block, around))), None):
@@ -69,20 +69,20 @@ def tile(
     shared = outside | {buffer for buffer, count in users.items() if count > 1}
 
     def inner(statement: Statement) -> Statement:
-        if isinstance(statement, Tile):
-            return statement.with_blocks(lambda body: tile(body, choose, shared, (*around, statement)))
+        if isinstance(statement, TileLoop):
+            return statement.with_bodies(lambda body: tile(body, choose, shared, (*around, statement)))
         return (
             statement
-            if isinstance(statement, Steps)
-            else statement.with_blocks(lambda body: tile(body, choose, shared, around))
+            if isinstance(statement, While)
+            else statement.with_bodies(lambda body: tile(body, choose, shared, around))
         )
 
     return tuple(map(inner, block))
 
 
-def alone(unit: Nest | Steps, axis: Symbol, length: int) -> Tile:
+def alone(unit: Nest | While, axis: Symbol, length: int) -> TileLoop:
     """One nest in parallel pieces, or one loop in blocks of steps."""
-    return _apply([unit], _Alignment({unit: axis}, {}, set()), Cut(unit, unit, axis, length), set())
+    return _apply([unit], _Alignment({unit: axis}, {}, set()), Tiling(unit, unit, axis, length), set())
 
 
 def enclosed(block: Block, seed: Statement, joins: Callable[[Statement], bool]) -> Block:
@@ -93,22 +93,24 @@ def enclosed(block: Block, seed: Statement, joins: Callable[[Statement], bool]) 
         if joins(other) and any(_share(other, member) for member in members) and _around(block, grown):
             members = grown
     before, after = _around(block, members) or ([], [])
-    return (*before, Tile(Symbol("piece", limit=1), 1, 1, None, tuple(members), parallel=True), *after)
+    return (*before, TileLoop(Symbol("piece", limit=1), 1, 1, None, tuple(members), parallel=True), *after)
 
 
-def homes(block: Block, home: Tile | None = None) -> dict[Buffer, Tile | None]:
+def allocation_scopes(block: Block, home: TileLoop | None = None) -> dict[Buffer, TileLoop | None]:
     """The innermost parallel tile that holds all uses of each scratch buffer."""
     users = Counter(buffer for statement in block for buffer in statement.buffers)
     found = {buffer: home for buffer in users if buffer.is_scratch}
     for statement in block:
-        inner = statement if isinstance(statement, Tile) and statement.parallel else home
+        inner = statement if isinstance(statement, TileLoop) and statement.parallel else home
         found |= {
-            buffer: tile for buffer, tile in homes(sum(statement.blocks, ()), inner).items() if users[buffer] == 1
+            buffer: tile
+            for buffer, tile in allocation_scopes(sum(statement.bodies, ()), inner).items()
+            if users[buffer] == 1
         }
     return found
 
 
-def state_axes(steps: Steps) -> Iterator[tuple[Nest, Symbol, Buffer]]:
+def state_axes(steps: While) -> Iterator[tuple[Nest, Symbol, Buffer]]:
     """The axes of a loop's states, each with a nest that runs over it; the largest states first."""
     stores = [(nest, target) for nest in steps.body if isinstance(nest, Nest) for target in nest.targets]
     for nest, target in sorted(stores, key=lambda store: -store[0].trips):
@@ -116,7 +118,7 @@ def state_axes(steps: Steps) -> Iterator[tuple[Nest, Symbol, Buffer]]:
             yield from ((nest, axis, buffer_of(target)) for axis in nest.axes if axis.dim in position_of(target))
 
 
-def _try(block: Block, cut: Cut, outside: frozenset[Buffer]) -> Block | None:
+def _try(block: Block, cut: Tiling, outside: frozenset[Buffer]) -> Block | None:
     members = [cut.statement]
     if (alignment := _align(members, cut)) is None:
         return None
@@ -131,7 +133,7 @@ def _try(block: Block, cut: Cut, outside: frozenset[Buffer]) -> Block | None:
 
 
 def _grow(
-    block: Block, members: list[Statement], other: Statement, cut: Cut
+    block: Block, members: list[Statement], other: Statement, cut: Tiling
 ) -> tuple[list[Statement], _Alignment] | None:
     if other in members or not cut.joins(other) or not any(_share(other, member) for member in members):
         return None
@@ -162,9 +164,9 @@ def _around(block: Block, members: Sequence[Statement]) -> tuple[list[Statement]
     return before, after
 
 
-def _align(members: Sequence[Statement], cut: Cut) -> _Alignment | None:
+def _align(members: Sequence[Statement], cut: Tiling) -> _Alignment | None:
     """Follow the axis through the buffers that the statements hand to each other."""
-    if any(isinstance(s, Tile) or (isinstance(s, Steps) and s.count) for s in walk(members)):
+    if any(isinstance(s, TileLoop) or (isinstance(s, While) and s.count) for s in walk(members)):
         return None
     written = {buffer for member in members for buffer in member.writes}
     if cut.parallel:
@@ -200,29 +202,29 @@ def _align(members: Sequence[Statement], cut: Cut) -> _Alignment | None:
     return found if cut.parallel or tracked <= found.dims.keys() else None
 
 
-def _cuttable(unit: Statement, cut: Cut) -> list[Symbol]:
-    if isinstance(unit, Steps):
+def _cuttable(unit: Statement, cut: Tiling) -> list[Symbol]:
+    if isinstance(unit, While):
         whole = not cut.parallel and unit.stop is index(_total(cut))
         return [unit.counter] if whole else []
     return [axis for axis in unit.counters if extent(axis) == _total(cut)]
 
 
-def _total(cut: Cut) -> Dim:
-    return cut.unit.stop.data if isinstance(cut.unit, Steps) else extent(cut.axis)
+def _total(cut: Tiling) -> Dim:
+    return cut.unit.stop.data if isinstance(cut.unit, While) else extent(cut.axis)
 
 
-def _apply(members: Sequence[Statement], alignment: _Alignment, cut: Cut, private: set[Buffer]) -> Tile:
+def _apply(members: Sequence[Statement], alignment: _Alignment, cut: Tiling, private: set[Buffer]) -> TileLoop:
     total = _total(cut)
     piece = Symbol("piece", limit=ceildiv(total, cut.length))
     rest = None if exact_quotient(total, cut.length) is not None else Symbol("rest", limit=cut.length + 1)
     start, size = piece.dim * cut.length, rest.dim if rest else cut.length
 
     def narrowed(statement: Statement) -> Statement:
-        statement, old = statement.with_blocks(lambda body: map(narrowed, body)), alignment.axes.get(statement)
+        statement, old = statement.with_bodies(lambda body: map(narrowed, body)), alignment.axes.get(statement)
         if old is None:
             return statement
         new = Symbol(old.name, limit=size)
-        if isinstance(statement, Steps):
+        if isinstance(statement, While):
             return replace(statement.substituted({old: start + new.dim}), counter=new, stop=index(size))
         assert isinstance(statement, Nest | Check)
         axes = tuple(new if axis is old else axis for axis in statement.axes if axis is not old or size != 1)
@@ -236,4 +238,4 @@ def _apply(members: Sequence[Statement], alignment: _Alignment, cut: Cut, privat
         for buffer, dim in alignment.dims.items()
         if buffer in private
     }
-    return Tile(piece, total, cut.length, rest, redirect(map(narrowed, members), moves), cut.parallel)
+    return TileLoop(piece, total, cut.length, rest, redirect(map(narrowed, members), moves), cut.parallel)
