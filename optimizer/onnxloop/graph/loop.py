@@ -101,6 +101,12 @@ class Loop(Node):
     def stacks(self) -> list[Stack]:
         return list(map(Stack, self.body.outputs[1 + self._carried :], self.outputs[1 + self._carried :]))
 
+    @property
+    def operands_pair_up(self) -> bool:
+        """Whether each carry, slice and stack has all its parts."""
+        taken, returned = len(self.body.inputs), len(self.body.outputs)
+        return len(self.inputs) == taken + 1 and len(self.outputs) == returned and self._carried < min(taken, returned)
+
     def update(
         self,
         *,

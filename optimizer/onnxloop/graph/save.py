@@ -9,6 +9,7 @@ from onnx import helper
 
 from onnxloop.graph.ir import ABSENT, SEQUENCE, TENSOR, Constant, Graph, Node, Value, Weight
 from onnxloop.graph.load import Model
+from onnxloop.graph.names import Names
 from onnxloop.graph.symbolic import Symbol, as_atom
 
 # ONNX's shape inference does not look at outer constants, so each body gets its own axes and shapes.
@@ -61,19 +62,6 @@ def make_attribute(name: str, value: Any) -> onnx.AttributeProto:
     return helper.make_attribute(name, value, attr_type=onnx.AttributeProto.INTS if value == [] else None)
 
 
-class _Names:
-    def __init__(self) -> None:
-        self.taken: dict[str, int] = {}
-
-    def claim(self, hint: str) -> str:
-        name = hint
-        while name in self.taken:
-            self.taken[hint] += 1
-            name = f"{hint}_{self.taken[hint]}"
-        self.taken[name] = 0
-        return name
-
-
 class Writer:
     """Writes a graph and all inside it.
 
@@ -84,7 +72,7 @@ class Writer:
         self, root: Graph, outputs: list[onnx.ValueInfoProto], constant_nodes: bool = False, anonymous: bool = False
     ):
         self.root, self.interface, self.constant_nodes, self.anonymous = root, outputs, constant_nodes, anonymous
-        self.value_names, self.node_names = _Names(), _Names()
+        self.value_names, self.node_names = Names(), Names()
         self.names: dict[Value | tuple[Value, Graph], str] = {ABSENT: ""}
         for value in root.inputs:
             self._name(value)
