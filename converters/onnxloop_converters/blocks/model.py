@@ -16,8 +16,8 @@ from onnxloop.graph.save import type_of
 from onnxloop.io.files import save_model
 from onnxloop.io.loading import load_error
 from onnxloop.ops.builder import Builder
+from onnxloop.ops.emitter import BROADCAST_SIZE
 from onnxloop.ops.infer import declare_inputs, infer_graph, namesakes
-from onnxloop.ops.sources import BROADCAST_SIZE
 from onnxloop.passes import prepare
 from onnxloop.passes.cleanup.dead_code import remove_dead
 from onnxloop.passes.journal import Settings

@@ -2,7 +2,8 @@
 
 from onnxloop.graph.ir import Node, Value
 from onnxloop.graph.symbolic import Dim
-from onnxloop.ops.layout import Reshaping, differ_by_ones, windows
+from onnxloop.ops.emitter import differ_by_ones
+from onnxloop.ops.layout import Reshaping, windows
 from onnxloop.ops.table import axis_of, operator_of, succeeds
 
 

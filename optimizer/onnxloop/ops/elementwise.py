@@ -1,12 +1,10 @@
 """Operators whose every element depends on the same position of their broadcast inputs."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import onnx
@@ -15,11 +13,9 @@ from onnxloop.graph.ir import Node, Value
 from onnxloop.graph.scalar import BOOL, FLOAT64, Expr, apply, cast, select
 from onnxloop.graph.symbolic import Shape, broadcast
 from onnxloop.ops.derivatives import DERIVATIVES, GELU_CUBIC, PIECEWISE_CONSTANT, SELU_ALPHA, SELU_GAMMA
+from onnxloop.ops.emitter import Emitter
 from onnxloop.ops.table import OPERATORS, Operator, PartialShape, Reader, Tensors, read_as
 from onnxloop.ops.terms import Part, Term
-
-if TYPE_CHECKING:
-    from onnxloop.ops.builder import Builder
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
@@ -47,7 +43,7 @@ class Elementwise(Operator):
     def batches(self, node: Node, batched: Sequence[bool]) -> bool:
         return node.op not in ("Clip", "PRelu") or (batched[0] and not any(batched[1:]))
 
-    def batch(self, node: Node, build: Builder, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
+    def batch(self, node: Node, build: Emitter, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
         rank = node.output.rank + 1
         return build.like(node, [build.padded(x, rank) if has else x for x, has in zip(inputs, batched, strict=True)])
 

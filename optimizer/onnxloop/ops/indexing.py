@@ -1,13 +1,12 @@
 """Operators whose positions are data."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from onnxloop.graph.ir import Node, Value
 from onnxloop.graph.scalar import INT64, Expr, as_dim, cast, index, select
 from onnxloop.graph.symbolic import Dim, Shape, at_most, product, within
+from onnxloop.ops.emitter import Emitter
 from onnxloop.ops.table import (
     OnFirstInput,
     Operator,
@@ -24,9 +23,6 @@ from onnxloop.ops.table import (
     wrap_axis,
 )
 from onnxloop.ops.terms import Part, Placed, Term
-
-if TYPE_CHECKING:
-    from onnxloop.ops.builder import Builder
 
 
 def _wrapped(position: Expr, size: Dim) -> Dim:
@@ -72,7 +68,7 @@ class Gather(OnFirstInput):
     def batches(self, node: Node, batched: Sequence[bool]) -> bool:
         return not batched[0] or (not batched[1] and not self.can_fail(node))
 
-    def batch(self, node: Node, build: Builder, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
+    def batch(self, node: Node, build: Emitter, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
         if batched[0]:
             return super().batch(node, build, inputs, batched)
         return [build.move_axis(build.like(node, inputs)[0], axis_of(node, 0), 0)]
@@ -120,7 +116,7 @@ class GatherElements(Operator):
     def batches(self, node: Node, batched: Sequence[bool]) -> bool:
         return all(batched)
 
-    def batch(self, node: Node, build: Builder, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
+    def batch(self, node: Node, build: Emitter, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
         return build.like(node, inputs, axis=axis_of(node, 0) + 1)
 
     def formula(self, node: Node, tensors: Tensors) -> Sequence[Reader]:

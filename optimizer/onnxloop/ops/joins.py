@@ -1,10 +1,7 @@
 """Operators that put tensors side by side, or inside a margin."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from onnxloop.graph.ir import ABSENT, Node, Value, constant
 from onnxloop.graph.scalar import constant as number
@@ -16,6 +13,7 @@ from onnxloop.graph.symbolic import (
     modulo,
     symbols,
 )
+from onnxloop.ops.emitter import Emitter
 from onnxloop.ops.table import (
     OnFirstInput,
     PartialShape,
@@ -33,9 +31,6 @@ from onnxloop.ops.table import (
 )
 from onnxloop.ops.terms import Part, Term
 
-if TYPE_CHECKING:
-    from onnxloop.ops.builder import Builder
-
 
 @register("Tile")
 class Tile(OnFirstInput):
@@ -48,7 +43,7 @@ class Tile(OnFirstInput):
         pairs = zip(node.inputs[0].shape, known_dims(node.inputs[1]), strict=False)
         return [[size * count if at_most(0, count) else None for size, count in pairs]]
 
-    def batch(self, node: Node, build: Builder, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
+    def batch(self, node: Node, build: Emitter, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
         return build.like(node, [inputs[0], build.concat([constant([1]), inputs[1]], 0)])
 
     def formula(self, node: Node, tensors: Tensors) -> Sequence[Reader]:
@@ -81,7 +76,7 @@ class Concat(OnFirstInput):
     def batches(self, node: Node, batched: Sequence[bool]) -> bool:
         return True
 
-    def batch(self, node: Node, build: Builder, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
+    def batch(self, node: Node, build: Emitter, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
         return super().batch(node, build, build.all_batched(inputs, batched), batched)
 
     def formula(self, node: Node, tensors: Tensors) -> Sequence[Reader]:
@@ -127,7 +122,7 @@ class Pad(OnFirstInput):
         margins = self.margins(node)
         return [[maximum(size + sum(margins.get(axis, ())), 0) for axis, size in enumerate(node.inputs[0].shape)]]
 
-    def batch(self, node: Node, build: Builder, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
+    def batch(self, node: Node, build: Emitter, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
         pairs = [self.margins(node).get(axis, (0, 0)) for axis in range(-1, node.inputs[0].rank)]
         return build.like(node, [inputs[0], constant([pair[side] for side in (0, 1) for pair in pairs]), *inputs[2:3]])
 

@@ -1,11 +1,9 @@
 """Operators that rearrange elements by a rule known without their values."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from onnxloop.graph.ir import Node, Value, constant
 from onnxloop.graph.scalar import index
@@ -24,6 +22,7 @@ from onnxloop.graph.symbolic import (
     symbols,
 )
 from onnxloop.ops.elementwise import broadcast_shapes
+from onnxloop.ops.emitter import Emitter, can_reshape
 from onnxloop.ops.table import (
     OnFirstInput,
     Operator,
@@ -44,9 +43,6 @@ from onnxloop.ops.table import (
     wrap_axis,
 )
 from onnxloop.ops.terms import Part, Placed, Term
-
-if TYPE_CHECKING:
-    from onnxloop.ops.builder import Builder
 
 
 def reshaped_position(at: Shape, shape: Shape, source: Shape) -> Shape:
@@ -70,23 +66,6 @@ def reshaped_position(at: Shape, shape: Shape, source: Shape) -> Shape:
     return tuple(0 if size == 1 else found.pop(0) for size in source)
 
 
-def reshape_request(source: Shape, shape: Shape) -> list[int] | None:
-    """Constants that make Reshape give `shape` whatever the sizes are, 0 included."""
-    request = [
-        size if isinstance(size, int) and size else 0 if source[axis : axis + 1] == (size,) else -1
-        for axis, size in enumerate(shape)
-    ]
-    return request if -1 not in request or (request.count(-1) == 1 and 0 not in request) else None
-
-
-def differ_by_ones(a: Shape, b: Shape) -> bool:
-    return [size for size in a if size != 1] == [size for size in b if size != 1]
-
-
-def can_reshape(source: Shape, shape: Shape, opset: int) -> bool:
-    return opset >= 14 or differ_by_ones(source, shape) or reshape_request(source, shape) is not None
-
-
 class Reshaping(Operator):
     """Keeps the elements in order and changes only the shape."""
 
@@ -108,7 +87,7 @@ class Reshaping(Operator):
         before, after = (steps, *node.inputs[0].shape), (steps, *node.output.shape)
         return not any(batched[1:]) and can_reshape(before, after, node.graph.opset)
 
-    def batch(self, node: Node, build: Builder, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
+    def batch(self, node: Node, build: Emitter, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
         return [build.reshape(inputs[0], (inputs[0].shape[0], *node.output.shape))]
 
     def formula(self, node: Node, tensors: Tensors) -> Sequence[Reader]:
@@ -197,7 +176,7 @@ class Transpose(OnFirstInput):
             raise UnknownError("the permutation does not fit")
         return [[node.inputs[0].shape[axis] for axis in permutation(node)]]
 
-    def batch(self, node: Node, build: Builder, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
+    def batch(self, node: Node, build: Emitter, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
         return [build.transpose(inputs[0], [0, *(axis + 1 for axis in permutation(node))])]
 
     def formula(self, node: Node, tensors: Tensors) -> Sequence[Reader]:
@@ -222,7 +201,7 @@ class Expand(OnFirstInput):
             return [[None] * max(len(source), _length(node.inputs[1]))]
         return [broadcast_shapes(source, tuple(wanted))]
 
-    def batch(self, node: Node, build: Builder, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
+    def batch(self, node: Node, build: Emitter, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
         return build.like(node, [build.padded(inputs[0], node.output.rank + 1), inputs[1]])
 
     def formula(self, node: Node, tensors: Tensors) -> Sequence[Reader]:
@@ -286,7 +265,7 @@ class Slice(OnFirstInput):
         sizes = enumerate(node.inputs[0].shape)
         return [[taken[axis].size if axis in taken else None if axis in named else size for axis, size in sizes]]
 
-    def batch(self, node: Node, build: Builder, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
+    def batch(self, node: Node, build: Emitter, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
         axes = constant([axis + 1 for axis in self.axes(node)], inputs[1].dtype)
         return build.like(node, [*inputs[:3], axes, *inputs[4:]])
 

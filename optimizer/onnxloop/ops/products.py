@@ -1,18 +1,16 @@
 """Matrix products and their kin."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import string
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from onnxloop.graph.ir import ABSENT, Node, Value, constant
 from onnxloop.graph.scalar import Expr, reduce
 from onnxloop.graph.scalar import constant as number
 from onnxloop.graph.symbolic import Dim, Shape, at_most, broadcast, ceildiv, floordiv, maximum, product
 from onnxloop.ops.elementwise import broadcast_shapes
+from onnxloop.ops.emitter import Emitter
 from onnxloop.ops.filters import MOST_TAPS, Filters, Geometry, geometry_of
 from onnxloop.ops.joins import padded
 from onnxloop.ops.table import (
@@ -29,9 +27,6 @@ from onnxloop.ops.table import (
     succeeds,
 )
 from onnxloop.ops.terms import Part, Term
-
-if TYPE_CHECKING:
-    from onnxloop.ops.builder import Builder
 
 _MISMATCH = "the inner sizes of a product differ"
 _MOST_FRAMES = 8
@@ -56,7 +51,7 @@ class MatMul(Product):
     def batches(self, node: Node, batched: Sequence[bool]) -> bool:
         return True
 
-    def batch(self, node: Node, build: Builder, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
+    def batch(self, node: Node, build: Emitter, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
         (a, b), ranks = inputs, [value.rank for value in node.inputs]
         if not batched[1] and ranks[1] <= 2:
             return [build.op("MatMul", a, b)]
@@ -130,7 +125,7 @@ class Gemm(Product):
     def batches(self, node: Node, batched: Sequence[bool]) -> bool:
         return batched[0] and not batched[1]
 
-    def batch(self, node: Node, build: Builder, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
+    def batch(self, node: Node, build: Emitter, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
         return [gemm_as_matmul(node, build, inputs, batched[2:] == [True])]
 
     def formula(self, node: Node, tensors: Tensors) -> Sequence[Reader]:
@@ -166,7 +161,7 @@ def _scaled(x: Expr, factor: float) -> Expr:
     return x if factor == 1 else x * factor
 
 
-def gemm_as_matmul(node: Node, build: Builder, inputs: Sequence[Value], bias_batched: bool = False) -> Value:
+def gemm_as_matmul(node: Node, build: Emitter, inputs: Sequence[Value], bias_batched: bool = False) -> Value:
     """What the Gemm `node` computes from `inputs`, the first of which may have leading axes."""
 
     def scaled(x: Value, name: str) -> Value:
@@ -262,9 +257,9 @@ class Conv(Operator):
 
     def batches(self, node: Node, batched: Sequence[bool]) -> bool:
         static = all(isinstance(size, int) and size for size in (*node.inputs[0].shape, *node.output.shape))
-        return not any(batched[1:]) and (static or node.graph.opset >= 14)  # see Builder.reshape
+        return not any(batched[1:]) and (static or node.graph.opset >= 14)  # see Emitter.reshape
 
-    def batch(self, node: Node, build: Builder, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
+    def batch(self, node: Node, build: Emitter, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
         if self._takes_few_frames(node):
             return [self._framed(node, build, *inputs)]
         steps, rows, *rest = inputs[0].shape
@@ -280,7 +275,7 @@ class Conv(Operator):
         fixed = all(isinstance(size, int) and size for size in sizes) and x.shape[1] == weights.shape[1]
         return fixed and stride > 1 and not any(padding) and node.output.shape[2] <= _MOST_FRAMES
 
-    def _framed(self, node: Node, build: Builder, x: Value, weights: Value, bias: Value = ABSENT) -> Value:
+    def _framed(self, node: Node, build: Emitter, x: Value, weights: Value, bias: Value = ABSENT) -> Value:
         ((taps, stride, dilation, _, _),) = self._geometry(node)
         (filters, count), width = node.output.shape[1:], product(weights.shape[1:])
         starts = range(0, count * stride, stride)

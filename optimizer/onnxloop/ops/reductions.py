@@ -1,11 +1,9 @@
 """Operators that combine the elements along some axes."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -26,6 +24,7 @@ from onnxloop.graph.scalar import (
     working_type,
 )
 from onnxloop.graph.symbolic import Dim, Shape, at_most, maximum, product
+from onnxloop.ops.emitter import Emitter
 from onnxloop.ops.table import (
     OPERATORS,
     OnFirstInput,
@@ -43,9 +42,6 @@ from onnxloop.ops.table import (
     wrap_axis,
 )
 from onnxloop.ops.terms import Part, Term
-
-if TYPE_CHECKING:
-    from onnxloop.ops.builder import Builder
 
 _LONGEST_UNROLLED = 16  # TopK and CumSum take time that grows with the square of this
 
@@ -148,7 +144,7 @@ class Reduction(OnFirstInput):
     def batches(self, node: Node, batched: Sequence[bool]) -> bool:
         return super().batches(node, batched) and bool(self.axes(node))
 
-    def batch(self, node: Node, build: Builder, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
+    def batch(self, node: Node, build: Emitter, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
         return [build.reduce(node.op, inputs[0], [axis + 1 for axis in self.axes(node)], node.attrs.get("keepdims", 1))]
 
     def formula(self, node: Node, tensors: Tensors) -> Sequence[Reader]:
@@ -214,7 +210,7 @@ class Position(Reduction):
         x = node.inputs[0]
         return x.rank == 1 and x.dtype.kind == "f" and not node.attrs.get("select_last_index")
 
-    def batch(self, node: Node, build: Builder, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
+    def batch(self, node: Node, build: Emitter, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
         (best,) = OnFirstInput.batch(self, node, build, inputs, batched)
         if not self._finds_nan(node):
             return [best]
@@ -317,7 +313,7 @@ class CumSum(AlongRows):
     def axes(self, node: Node) -> list[int]:
         return [wrap_axis(known_ints(node.inputs[1])[0], node.inputs[0].rank)]
 
-    def batch(self, node: Node, build: Builder, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
+    def batch(self, node: Node, build: Emitter, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
         return build.like(node, [inputs[0], constant(self.axes(node)[0] + 1)])
 
     def formula(self, node: Node, tensors: Tensors) -> Sequence[Reader]:

@@ -9,6 +9,7 @@ import onnx
 from onnxloop.graph.ir import Node
 from onnxloop.graph.scalar import INT32, INT64, constant, fits, index, select
 from onnxloop.graph.symbolic import Shape, at_most, broadcast, ceildiv, maximum, product
+from onnxloop.ops.emitter import BROADCAST_SIZE
 from onnxloop.ops.table import (
     Operator,
     PartialShape,
@@ -22,7 +23,6 @@ from onnxloop.ops.table import (
 )
 from onnxloop.ops.terms import Part, Term
 
-BROADCAST_SIZE = "BroadcastSize"
 _TRANSFORMATION = "coordinate_transformation_mode"
 
 

@@ -1,9 +1,7 @@
 """The operator table. Supporting an operator is one `Operator` entry."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import onnx
@@ -11,10 +9,8 @@ import onnx
 from onnxloop.graph.ir import Node, Value
 from onnxloop.graph.scalar import Expr, index
 from onnxloop.graph.symbolic import Dim, Shape, minimum, product
+from onnxloop.ops.emitter import Emitter
 from onnxloop.ops.terms import Part, Term
-
-if TYPE_CHECKING:
-    from onnxloop.ops.builder import Builder
 
 Reader = Callable[[Shape], Expr]  # a tensor, as the element at each position
 PartialShape = Sequence[Dim | None]
@@ -73,7 +69,7 @@ class Operator:
         """Whether `batch` applies when these inputs gain a leading axis."""
         return False
 
-    def batch(self, node: Node, build: Builder, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
+    def batch(self, node: Node, build: Emitter, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
         """The outputs for every row of the new leading axis, which may be empty."""
         raise NotImplementedError
 
@@ -119,7 +115,7 @@ class OnFirstInput(Operator):
     def batches(self, node: Node, batched: Sequence[bool]) -> bool:
         return not any(batched[1:]) and succeeds(self.axes, node)
 
-    def batch(self, node: Node, build: Builder, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
+    def batch(self, node: Node, build: Emitter, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
         return build.like(node, inputs, axis=self.axes(node)[0] + 1)
 
 

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from onnxloop.graph.ir import Value, constant
 from onnxloop.graph.scalar import FLOAT16, FLOAT32, INT64
 from onnxloop.graph.symbolic import Dim, Shape, at_most, maximum, product
-
-if TYPE_CHECKING:
-    from onnxloop.ops.builder import Builder
+from onnxloop.ops.emitter import Emitter
 
 
 @dataclass(frozen=True)
 class Term:
     value: Value
-    build: Builder
+    build: Emitter
 
     def of(self, other: Operand) -> Term:
         """Another tensor to compute with; a number takes this one's dtype."""

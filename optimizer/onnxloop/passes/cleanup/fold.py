@@ -12,8 +12,9 @@ from onnxloop.graph.loop import Loop, enclosing_loop
 from onnxloop.graph.save import make_attribute
 from onnxloop.graph.symbolic import Symbol, as_atom, product
 from onnxloop.ops.builder import Builder
+from onnxloop.ops.emitter import can_reshape
 from onnxloop.ops.failure import can_fail
-from onnxloop.ops.layout import can_reshape, permutation
+from onnxloop.ops.layout import permutation
 from onnxloop.ops.table import is_pure
 from onnxloop.passes.rewriting import Context
 

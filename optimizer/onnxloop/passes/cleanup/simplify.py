@@ -9,7 +9,8 @@ import numpy as np
 from onnxloop.analysis.signed_zero import sign_of_zero_matters
 from onnxloop.graph.ir import Node, Value, constant
 from onnxloop.ops.builder import Builder
-from onnxloop.ops.layout import Reshaping, differ_by_ones, permutation, reshape_request, windows
+from onnxloop.ops.emitter import differ_by_ones, reshape_request
+from onnxloop.ops.layout import Reshaping, permutation, windows
 from onnxloop.ops.table import axis_of, is_pure, operator_of, succeeds
 from onnxloop.passes.rewriting import Context
 

@@ -9,8 +9,9 @@ from onnxloop.graph.ir import Node, Value
 from onnxloop.graph.loop import Carry, Loop
 from onnxloop.graph.symbolic import Dim
 from onnxloop.ops.builder import Builder
+from onnxloop.ops.emitter import differ_by_ones
 from onnxloop.ops.infer import record
-from onnxloop.ops.layout import Reshaping, Split, differ_by_ones, windows
+from onnxloop.ops.layout import Reshaping, Split, windows
 from onnxloop.ops.table import axis_of, operator_of, succeeds
 from onnxloop.passes.rewriting import Context, after
 

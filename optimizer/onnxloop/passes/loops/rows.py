@@ -12,7 +12,8 @@ from onnxloop.analysis.affine import piece
 from onnxloop.graph.ir import Constant, Node, Value
 from onnxloop.graph.symbolic import Symbol
 from onnxloop.ops.builder import Builder
-from onnxloop.ops.layout import Reshaping, can_reshape, differ_by_ones
+from onnxloop.ops.emitter import can_reshape, differ_by_ones
+from onnxloop.ops.layout import Reshaping
 from onnxloop.ops.table import axis_of, operator_of, replaced
 from onnxloop.passes.loops.sequences import can_concatenate, concatenated
 from onnxloop.passes.rewriting import Context

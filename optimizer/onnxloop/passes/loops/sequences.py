@@ -8,7 +8,7 @@ from onnxloop.graph.loop import Carry, Loop
 from onnxloop.graph.scalar import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64
 from onnxloop.graph.symbolic import Shape, Symbol
 from onnxloop.ops.builder import Builder
-from onnxloop.ops.layout import can_reshape
+from onnxloop.ops.emitter import Emitter, can_reshape
 from onnxloop.passes.rewriting import Context, after
 
 _SPLITTABLE = (BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64)  # what ONNX Runtime's SplitToSequence takes
@@ -96,7 +96,7 @@ def can_concatenate(element: Shape, axis: int, opset: int) -> bool:
     return can_reshape(moved, _merged(moved, axis), opset)
 
 
-def concatenated(rows: Value, axis: int, build: Builder) -> Value:
+def concatenated(rows: Value, axis: int, build: Emitter) -> Value:
     """The rows of a tensor, joined along their own `axis`."""
     axis %= rows.rank - 1
     moved = build.move_axis(rows, 0, axis)

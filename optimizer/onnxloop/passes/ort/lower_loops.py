@@ -9,8 +9,8 @@ from onnxloop.graph.loop import UNLIMITED, Loop
 from onnxloop.graph.order import sort_nodes
 from onnxloop.graph.scalar import BOOL, FLOAT32, INT64
 from onnxloop.ops.builder import Builder
+from onnxloop.ops.emitter import BROADCAST_SIZE
 from onnxloop.ops.infer import infer_graph, record
-from onnxloop.ops.sources import BROADCAST_SIZE
 from onnxloop.passes.loops.zero_trip_guards import NO_STEPS
 from onnxloop.passes.ort.near_weights import bring_weights_near
 from onnxloop.passes.ort.workarounds import work_around_optimizer

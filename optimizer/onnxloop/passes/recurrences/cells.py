@@ -18,7 +18,7 @@ from onnxloop.graph.loop import Carry, Loop
 from onnxloop.graph.scalar import FLOAT32, INT32, INT64
 from onnxloop.graph.symbolic import Shape, at_most, product
 from onnxloop.ops.builder import Branch, Builder
-from onnxloop.ops.layout import can_reshape
+from onnxloop.ops.emitter import can_reshape
 from onnxloop.ops.table import UnknownError, is_pure
 from onnxloop.passes.loops.known_carries import solve
 from onnxloop.passes.recurrences.cell_loops import CellLoop
