@@ -92,7 +92,8 @@ class Job:
             # Only a converter knows which files it read.
             self._converted_sha256 = hashlib.sha256(source.model.SerializeToString(deterministic=True)).hexdigest()
         self._sources.append(source)
-        narrowed = specialize(source.model, outputs, self.pins if pinned else {}, self._options.get("shape"))
+        pins = {name: value for name, value in self.pins.items() if pinned and name not in source.consumed}
+        narrowed = specialize(source.model, outputs, pins, self._options.get("shape"))
         self._sources[-1] = replace(source, model=narrowed)
         return narrowed
 
@@ -188,7 +189,12 @@ class Job:
             result.model = external.in_memory(result.model)
 
     def _files_read(self) -> list[Path]:
-        paths = [path for source in self._sources for path in (source.path, *sorted(source.data_files)) if path]
+        paths = [
+            path
+            for source in self._sources
+            for path in (source.path, *sorted(source.data_files | source.files))
+            if path
+        ]
         return paths + self._named("library", "sample")
 
     def _named(self, *options: str) -> list[Path]:

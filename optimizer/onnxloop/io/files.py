@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx
@@ -30,6 +30,8 @@ class Source:
     path: Path | None = None
     data_files: frozenset[Path] = frozenset()
     converted: bool = False
+    files: frozenset[Path] = frozenset()  # the others that a converter says it read
+    consumed: frozenset[str] = frozenset()  # the names given to `--set` that were the converter's own
 
 
 def read_model(
@@ -48,19 +50,20 @@ def read_model(
         source = Source(model)
     else:
         with _reading(Path(model)):
-            source = _read_path(Path(model), outputs, signature, pins, shapes)
+            source = _read_path(Path(model), outputs, signature, pins or {}, shapes)
     require_within_limits(source.model)
     return source
 
 
-def _read_path(path: Path, *options: object) -> Source:
+def _read_path(path: Path, outputs: object, signature: object, pins: Mapping[str, object], shapes: object) -> Source:
     require_content(path)
     if path.suffix != ".onnx":  # it need not exist: some formats are named by a prefix
         from importlib.metadata import entry_points  # slow to import
 
         for converter in entry_points(group=CONVERTER_GROUP):
-            if (converted := converter.load()(path, *options)) is not None:
-                return Source(converted, path, converted=True)
+            if (found := converter.load()(path, outputs, signature, left := dict(pins), shapes)) is not None:
+                source = found if isinstance(found, Source) else Source(found)
+                return replace(source, path=path, converted=True, consumed=frozenset(pins).difference(left))
     if not path.exists():
         raise OnnxloopError(f"{path} does not exist")
     refuse_other_formats(path)
@@ -130,13 +133,13 @@ def require_writable(output: Path, source: Source, beside: Sequence[Path] = ()) 
         for path in filter(Path.exists, (output, data_path(output), *beside)):
             if not path.is_file():
                 raise OnnxloopError(f"cannot write {path}: it exists and is not a regular file")
-            inputs = filter(Path.exists, filter(None, (source.path, *source.data_files)))
+            inputs = filter(Path.exists, filter(None, (source.path, *source.data_files, *source.files)))
             if any(map(path.samefile, inputs)) or (path == output and _may_be_converted(path, source)):
                 raise OnnxloopError(f"writing {path} would overwrite the input: choose another output name")
 
 
 def _may_be_converted(path: Path, source: Source) -> bool:
-    """A converter does not tell which files it read, so all that lie near its source count, unless they are ONNX."""
+    """A converter need not tell which files it read, so all that lie near its source count, unless they are ONNX."""
     if not (source.converted and source.path) or path.suffix == ".onnx":
         return False
     folder = source.path if source.path.is_dir() else source.path.parent
