@@ -41,6 +41,7 @@ class Tuning(TypedDict, total=False):
     small: bool
     memory_budget: Size | None
     device: str
+    dump_ir: Location | None
 
 
 class Reporting(TypedDict, total=False):

@@ -22,6 +22,13 @@ def test_optimize_shows_progress_a_table_and_what_was_left_out(command, monkeypa
         assert text in out
 
 
+def test_the_ir_is_dumped_after_each_step(command, tmp_path):
+    assert command("optimize model.onnx -o out.onnx --dump-ir ir")[0] == 0
+    first, *later = sorted((tmp_path / "ir").iterdir())
+    assert first.name == "000-loaded.txt" and "carry" in first.read_text()
+    assert later and all(path.read_text().startswith("graph") for path in later)
+
+
 def test_json_is_one_record(command):
     status, out, _ = command("optimize model.onnx -o out.onnx --json --shape x=4,2 --set h0=0 --outputs hs")
     record = json.loads(out)

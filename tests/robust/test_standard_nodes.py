@@ -4,7 +4,13 @@ import random
 
 from standard_nodes import standard_cases, try_cases
 
-ONCE_WRONG = ("affine_grid_3d_expanded", "logsoftmax_empty_input_expanded", "scan_sum", "scatternd_mean")
+ONCE_WRONG = (
+    "affine_grid_3d_expanded",
+    "logsoftmax_empty_input_expanded",
+    "range_float_type_positive_delta",
+    "scan_sum",
+    "scatternd_mean",
+)
 
 
 def test_no_result_changes():

@@ -24,7 +24,7 @@ from onnxloop.report import json_view, terminal
 
 # 2 is a malformed command line. Of several models, the highest counts.
 EXIT_CODES = {Status.OK: 0, Status.BAD_INPUT: 1, Status.CHECK_FAILED: 3, Status.GATE_MISSED: 4, Status.FAULT: 5}
-_SUFFIXES = {"output": ".onnx", "html": ".html", "emit_source": ""}  # of the options that say where to write
+_SUFFIXES = {"output": ".onnx", "html": ".html", "emit_source": "", "dump_ir": ""}  # of the options that write
 _MODEL_SUFFIXES = {".onnx", ".pb", ".pbtxt", ".pdmodel", ".json"}  # any other ending is part of the name
 
 

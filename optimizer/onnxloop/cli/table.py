@@ -94,6 +94,7 @@ OPTIONS = {
     "min_speedup": Option(NUMBER, "X", "Fail unless it is X times as fast as the original."),
     "max_memory": Option(SIZE, "SIZE", "Fail if the predicted peak memory is above this."),
     "emit_source": Option(PATH, "DIR", "Also write the generated source here."),
+    "dump_ir": Option(PATH, "DIR", "Write the IR after each step here, to debug a pass."),
     "html": Option(PATH, "OUT.html|DIR", "Also write a report as one HTML page."),
     "json": Option(FLAG, None, "Print one JSON record for each model instead of tables."),
 }

@@ -14,6 +14,7 @@ import numpy as np
 from onnx import ModelProto
 
 from onnxloop.driver.bisection import Build, Rewriter
+from onnxloop.driver.dumps import dumper
 from onnxloop.driver.gates import Limits, failure_of
 from onnxloop.driver.shapes import read_shapes
 from onnxloop.driver.specialize import specialize
@@ -106,11 +107,14 @@ class Job:
     ) -> tuple[Result, Build]:
         settings = replace(self._settings, device=device or self._settings.device)
         watched: list[tuple[Journal, Historian]] = []  # the check may ask for several builds
+        dumps = [dumper(Path(folder))] if (folder := self._options.get("dump_ir")) else []  # for the first
 
         def builder(model: ModelProto, settings: Settings, journal: Journal) -> Build:
             if self._page:
                 watched.append((journal, historian := Historian()))
                 journal.watch, journal.watch_kernel = historian.watch, historian.watch_kernel
+            if dumps:
+                journal.dump = dumps.pop()
             if portable:
                 build = Build(pipeline.optimize_model(model, settings, journal))
             else:

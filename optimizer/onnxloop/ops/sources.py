@@ -114,7 +114,7 @@ class Range(Operator):
             raise UnknownError("the step is not a whole number")
         low, high = (start, limit) if step > 0 else (limit, start)
         length = maximum(high - low, 0) if fits(high - low, INT64) else maximum(high, low) - low
-        if abs(step) > 1 and not fits(length + abs(step), INT64):
+        if abs(step) > 1 and not fits(length + abs(int(step)), INT64):
             raise UnknownError("its length may overflow")
         return [(ceildiv(length, abs(int(step))),)]
 

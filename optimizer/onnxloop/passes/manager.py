@@ -7,6 +7,7 @@ from enum import IntEnum
 
 from onnxloop.analysis.equality import frozen
 from onnxloop.graph.ir import Graph
+from onnxloop.graph.printer import graph_text
 from onnxloop.passes.journal import Entry, Journal, Settings
 from onnxloop.passes.rewriting import Context, GraphPass
 
@@ -50,6 +51,7 @@ class NoFixedPointWarning(RuntimeWarning):
 
 def run_pipeline(pipeline: Pipeline, graph: Graph, settings: Settings, journal: Journal) -> None:
     journal.watch("", graph)
+    journal.dump("loaded", lambda: graph_text(graph))
     run = _Run(graph, settings, journal)
     for step in pipeline:
         if isinstance(step, Pass):
@@ -93,6 +95,7 @@ class _Run:
             return False
         self._idle.clear()
         self.journal.watch(entry.name, self.graph)
+        self.journal.dump(entry.name, lambda: graph_text(self.graph))
         return True
 
 
