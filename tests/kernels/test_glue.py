@@ -126,14 +126,14 @@ def load(library, name, inputs=1, threads=1):
 
 
 def test_the_widest_variant_runs_unless_narrowed(library, monkeypatch):
-    assert load(library, "Lanes")([1]) == [VARIANTS[0].lanes]
-    for name, expected in [*((variant.name, variant.lanes) for variant in VARIANTS), ("none", -1)]:
+    assert load(library, "Lanes")([1]) == [VARIANTS[0].cpu.lanes]
+    for name, expected in [*((variant.name, variant.cpu.lanes) for variant in VARIANTS), ("none", -1)]:
         monkeypatch.setenv("ONNXLOOP_VARIANT", name)
         assert load(library, "Lanes")([1]) == [expected]
 
 
 def test_a_library_may_lack_variants(tmp_path):
-    assert load(write_library(tmp_path / "narrow.so", variants=VARIANTS[-1:]), "Lanes")([1]) == [VARIANTS[-1].lanes]
+    assert load(write_library(tmp_path / "narrow.so", variants=VARIANTS[-1:]), "Lanes")([1]) == [VARIANTS[-1].cpu.lanes]
 
 
 def test_an_unknown_kernel_is_left_to_its_function(library):

@@ -181,7 +181,7 @@ def test_libm(build):
 
 
 def test_partial_loads_and_stores(build):
-    lanes = build[0].lanes
+    lanes = build[0].cpu.lanes
     for kind, dtype in IN_MEMORY.items():
         x = (np.arange(lanes + 1) % 3 != 1 if dtype == "?" else np.arange(lanes + 1) * -3 + 7).astype(dtype)
         loaded, stored = (rows.reshape(lanes, lanes) for rows in run(build, f"move_{kind}", x))
@@ -191,7 +191,7 @@ def test_partial_loads_and_stores(build):
 
 
 def test_across_lanes(build):
-    lanes = build[0].lanes
+    lanes = build[0].cpu.lanes
     for (kind, dtype), lane in itertools.product(VECTORS.items(), [0, 1, lanes - 1]):
         for odd_one in [-9, 9, *([np.nan, -0.0] if dtype[0] == "f" else [])]:
             x = np.resize([1, -2, 3], lanes).astype(dtype)

@@ -13,7 +13,6 @@ class Cpu:
     fma_latency: int = 4  # cycles
     load_units: int = 2
     vector_load_cycles: float = 1.5  # the bandwidth of the second-level cache
-    cache_line_bytes: int = 64
     l1_bytes: int = 2**15
     l2_bytes: int = 2**20
     fork_join_work: int = 400_000  # less than this is done before other threads have woken

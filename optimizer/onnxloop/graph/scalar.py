@@ -338,19 +338,25 @@ def substitute(root: Expr, values: Mapping[Symbol, Dim]) -> Expr:
     return visit(root)
 
 
-def rewriter(rule: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
-    """A function that applies `rule` to every subexpression, those inside positions included, innermost first."""
+def with_operands(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
+    """`expr` over what `change` makes of its arguments and of the data in its positions, without folding it."""
 
     def atom(part: Atom) -> Dim:
         if isinstance(part, symbolic.Call):
             return part.applied(symbolic.replace_atoms(argument, atom) for argument in part.arguments)
-        return as_dim(visit(part.expr)) if isinstance(part, Lookup) else part.dim
+        return as_dim(change(part.expr)) if isinstance(part, Lookup) else part.dim
+
+    if expr.args or not lookups(expr):
+        return Expr(expr.op, expr.dtype, tuple(map(change, expr.args)), expr.data)
+    dims = tuple(symbolic.replace_atoms(dim, atom) for dim in expr.dims)
+    return load(expr.data[0], dims) if expr.op == "load" else index(dims[0], expr.dtype)
+
+
+def rewriter(rule: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
+    """A function that applies `rule` to every subexpression, those inside positions included, innermost first."""
 
     @functools.cache
     def visit(expr: Expr) -> Expr:
-        if not lookups(expr):
-            return rule(rebuild(expr, tuple(map(visit, expr.args))))
-        dims = tuple(symbolic.replace_atoms(dim, atom) for dim in expr.dims)
-        return rule(load(expr.data[0], dims) if expr.op == "load" else index(dims[0], expr.dtype))
+        return rule(with_operands(expr, visit) if lookups(expr) else rebuild(expr, tuple(map(visit, expr.args))))
 
     return visit

@@ -18,6 +18,7 @@ from onnxloop.kernels.ir import Program
 from onnxloop.kernels.lower.groups import find_groups, gives_only_sizes, is_recurrent, stays_outside
 from onnxloop.kernels.lower.operators import lower
 from onnxloop.kernels.lower.outline import Region, mark, outline, results_of
+from onnxloop.kernels.trace import Trace
 from onnxloop.kernels.transforms.fuse import fuse
 from onnxloop.memory.scratch import write_size
 from onnxloop.ops.infer import infer_graph
@@ -49,7 +50,8 @@ def compile_model(proto: onnx.ModelProto, settings: Settings, journal: Journal, 
     model, programs = extract_kernels(proto, settings, journal)
     if not programs:
         return Compiled(model, None, platform.suffix)
-    files = [CpuFile(programs, variant) for variant in platform.variants]
+    trace = Trace(journal.dump)
+    files = [CpuFile(programs, variant, trace) for variant in platform.variants]
     for function in model.functions:
         if function.domain == KERNEL_DOMAIN:  # for predictions, which have only the model
             function.doc_string = write_size(files[0].memory[function.name], programs[function.name].sizes)
@@ -59,6 +61,8 @@ def compile_model(proto: onnx.ModelProto, settings: Settings, journal: Journal, 
         device, host, capturable = for_cuda(model, programs)
         texts |= {"kernels.cu": device, "kernels_cuda.c": host}
         sources[CUDA] = host + embedded(compile_images(device))
+    for name, text in texts.items():
+        trace.record_source(name, text)
     library = build_library(sources, platform)
     return Compiled(model, library, platform.suffix, texts | native_files(), platform == host_target(), capturable)
 
@@ -119,7 +123,8 @@ def _regions(model: Model, settings: Settings, journal: Journal) -> list[Region]
         except UnknownError as error:
             context.declined(group[0], str(error))
             continue
-        regions.append(mark(group, fuse(program), inputs, results))
+        trace = Trace(journal.dump).within(name.replace(":", "_"))
+        regions.append(mark(group, fuse(trace.record("lower", program), trace), inputs, results))
         journal.kernels.insert(0, name)
         journal.watch_kernel(group)
         loops = [part for node in group for part in node.walk() if is_recurrent(part)]

@@ -1,13 +1,20 @@
-"""Rough costs, in simple instructions, for the decisions of fusion and scheduling."""
+"""The cost model behind grouping, fusion and scheduling. Work is counted roughly, in simple instructions."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
+from onnxloop.analysis.machine import Cpu
 from onnxloop.graph import scalar
-from onnxloop.graph.scalar import Expr
+from onnxloop.graph.scalar import FLOAT32, Expr
 from onnxloop.graph.symbolic import Dim, Symbol, estimate, product, substitute
 from onnxloop.kernels.ir import Nest, Role, Statement, TileLoop, While, buffer_of, extent
 
 TRANSCENDENTAL = 12
+ROUND_TRIP = 3  # storing a value and loading it again
+ACROSS_LANES = 10  # reducing one vector to a scalar
+BY_LANES = 1.5  # the factor on an operation that takes its operands out of a vector, or puts its result into one
+_LONG_BODY = 100
+_BUSY_REGISTERS = 12
 _FREE = frozenset({"const", "index", "load"})
 _SIMPLE = frozenset(
     {"abs", "add", "and", "cast", "ceil", "eq", "floor", "le", "lt", "max", "min", "mul", "neg", "not", "or"}
@@ -71,3 +78,77 @@ def weight_bytes(nest: Nest) -> int:
     own = {*nest.axes, *counters_of(nest)}
     loads = {load for reduction in nest.reductions for load in weights_in(reduction)}
     return sum(estimate(product(map(extent, load.symbols & own))) * load.dtype.itemsize for load in loads)
+
+
+@dataclass(frozen=True)
+class CostModel:
+    """What follows from a CPU's description, for those who schedule for it."""
+
+    cpu: Cpu
+
+    @property
+    def lanes(self) -> int:
+        return self.cpu.lanes
+
+    @property
+    def chains(self) -> int:
+        """Independent accumulators that keep the multipliers busy."""
+        return self.cpu.fma_units * self.cpu.fma_latency
+
+    @property
+    def stack_bytes(self) -> int:
+        """For each function's small buffers, which the C compiler may keep in registers."""
+        return self.cpu.l1_bytes
+
+    @property
+    def tile_elements(self) -> int:
+        """Of a tile of work outside loops."""
+        return self.cpu.l1_bytes // FLOAT32.itemsize
+
+    @property
+    def weight_tile_bytes(self) -> int:
+        """Of a tile of weights, which stays in cache while all rows use it."""
+        return self.cpu.l2_bytes // 4
+
+    @property
+    def step_tile_bytes(self) -> int:
+        """Of the hoisted results in one tile of steps, which share the cache with the weights."""
+        return self.cpu.l2_bytes // 8
+
+    def is_cheap_to_reload(self, weight_bytes: int) -> bool:
+        return weight_bytes <= self.cpu.l1_bytes // 8
+
+    def stays_in_cache(self, weight_bytes: int) -> bool:
+        """From one step to the next."""
+        return weight_bytes < 3 * self.cpu.l2_bytes // 4
+
+    def runtime_multiplies_faster(self, weights: int, in_loop: bool) -> bool:
+        """ONNX Runtime tiles large products for the cache. In a loop, saving its overhead makes up for more."""
+        return weights * FLOAT32.itemsize > self.cpu.l2_bytes * (4 if in_loop else 1)
+
+    def threads_pay(self, work: Dim) -> Expr:
+        return scalar.index(work) >= self.cpu.fork_join_work
+
+    def interleaved_vectors(self, arithmetic: int) -> int:
+        """How many copies of an elementwise body the registers hold side by side."""
+        return self.cpu.registers // (8 if arithmetic < _LONG_BODY else 16)
+
+    def fits_registers(self, rows: int, columns: int, busy: bool) -> bool:
+        """A tile of accumulators and its operands. `busy` terms need registers of their own."""
+        return rows * columns + min(rows, columns) + 1 <= (_BUSY_REGISTERS if busy else self.cpu.registers)
+
+    def throughput(self, rows: int, width: int, vectors: int, chains: int, height: int = 0) -> float:
+        """Products a cycle of a register tile on `height` rows of `vectors`, remainders included."""
+        vectors, height = min(vectors, 840), min(height or rows, 48)  # multiples of every width and every height
+
+        def strip(r: int) -> float:
+            return vectors // width * self._cycles(r, width * chains) + self._cycles(r, vectors % width * chains)
+
+        return vectors * height / (height // rows * strip(rows) + strip(height % rows))
+
+    def _cycles(self, rows: int, columns: int) -> float:
+        """For one term of each accumulator: bound by the multipliers, the loads, or the latency."""
+        cpu = self.cpu
+        loads = cpu.vector_load_cycles * columns + rows / cpu.load_units
+        bound = max(rows * columns / cpu.fma_units, loads, cpu.fma_latency / cpu.fma_units)
+        return bound + 0.05 * (rows + columns) + 0.3 if rows and columns else 0

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cache, cached_property
+from itertools import takewhile
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -26,7 +27,7 @@ class Role(Enum):
     OUTPUT = auto()
     STATE = auto()  # carried from step to step
     TEMPORARY = auto()
-    REGISTER = auto()  # declared by a statement of the device's, and only indexed by unrolled loops
+    REGISTER = auto()  # of scalars or vectors; it is declared, and only indexed by unrolled loops
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,7 +119,7 @@ class Statement:
     @property
     def exprs(self) -> tuple[Expr, ...]:
         """What the statement evaluates itself."""
-        return tuple(getattr(self, name) for name in self._exprs)
+        return tuple(expr for name in self._exprs if (expr := getattr(self, name)))
 
     @property
     def stores(self) -> tuple[Expr, ...]:
@@ -204,7 +205,7 @@ class Statement:
         return replace(self, **bodies) if bodies else self
 
     def with_own(self, change: Callable[[Expr], Expr]) -> Self:
-        exprs: Any = {name: change(getattr(self, name)) for name in self._exprs}
+        exprs: Any = {name: change(expr) for name in self._exprs if (expr := getattr(self, name))}
         return replace(self, **exprs)
 
     def with_exprs(self, change: Callable[[Expr], Expr]) -> Self:
@@ -277,6 +278,38 @@ class Let(Statement):
 
     value: Expr
     _exprs = ("value",)
+
+
+@dataclass(frozen=True, eq=False)
+class Declare(Statement):
+    register: Buffer
+
+    @property
+    def declares(self) -> tuple[Buffer, ...]:
+        return (self.register,)
+
+
+@dataclass(frozen=True, eq=False)
+class Store(Statement):
+    """In memory, a vector fills the elements from `target` on: all its lanes, or the first `active`."""
+
+    target: Expr
+    value: Expr
+    active: Expr | None = None
+    _exprs = ("target", "value", "active")
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return tuple(filter(None, (self.value, self.active, *(lookup.expr for lookup in scalar.lookups(self.target)))))
+
+    @property
+    def stores(self) -> tuple[Expr, ...]:
+        return (self.target,)
+
+    def violations(self) -> Iterator[str]:
+        in_register = buffer_of(self.target).role is Role.REGISTER
+        if self.target.dtype != (self.value.dtype if in_register else self.value.dtype.base):
+            yield f"it stores {self.value.dtype} in a buffer of {self.target.dtype}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -380,6 +413,18 @@ def with_trips(block: Iterable[Statement], outer: int = 1) -> Iterator[tuple[Sta
         yield statement, outer
         for inner in statement.bodies:
             yield from with_trips(inner, outer * max(statement.trips, 1))
+
+
+def with_nests(block: Block, change: Callable[[Nest], Statement]) -> Block:
+    """At every depth."""
+    return tuple(
+        change(s) if isinstance(s, Nest) else s.with_bodies(lambda body: with_nests(body, change)) for s in block
+    )
+
+
+def entry_checks(block: Block) -> Block:
+    """The checks of sizes that lead a block. They run before any memory is set aside."""
+    return tuple(takewhile(lambda statement: isinstance(statement, Check) and not statement.loads, block))
 
 
 def accesses(block: Iterable[Statement]) -> list[Expr]:

@@ -21,11 +21,13 @@ from onnxloop.kernels.ir import (
     Branch,
     Buffer,
     Check,
+    Declare,
     Let,
     Nest,
     Program,
     Role,
     Statement,
+    Store,
     TileLoop,
     While,
     buffer_of,
@@ -117,6 +119,10 @@ class _Printer:
                 self.line(f'check({self.ranges(axes)}) {self.expr(holds)} else "{message}"')
             case Let(value):
                 self.define(value)
+            case Declare(register):
+                self.line(f"register {self.declaration(register)}")
+            case Store(target, value):
+                self.line(f"{self.operation(target)} = {self.expr(value)}{self.attributes(statement, 'active')}")
             case While(counter, stop, body, condition, count):
                 header = f"while {self.name(counter)} < {self.expr(stop)}"
                 header += "" if condition is TRUE else f" and {self.expr(condition)}"
@@ -135,9 +141,6 @@ class _Printer:
         names = [field.name for field in fields(statement)]
         bodies = [name for name in names if name in statement._bodies]
         header = statement.mnemonic + (f"({self.ranges(statement.counters)})" if statement.counters else "")
-        for buffer in statement.declares:
-            if buffer.role is Role.REGISTER:
-                self.line(f"register {self.declaration(buffer)}")
         shown = [name for name in names if name not in bodies and getattr(statement, name) not in statement.counters]
         header += self.attributes(statement, *shown)
         if not bodies:
@@ -167,6 +170,8 @@ class _Printer:
                 return self.expr(item)
             case Enum():
                 return item.name.lower()
+            case tuple() if hasattr(item, "_fields"):
+                return f"({', '.join(f'{name}={self.item(getattr(item, name))}' for name in item._fields)})"
             case tuple() | list():
                 return f"({self.listed(item)})"
             case frozenset() | set():

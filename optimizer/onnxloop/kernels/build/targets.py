@@ -4,15 +4,16 @@ import platform
 import sys
 from dataclasses import dataclass
 
+from onnxloop.analysis import machine
+
 
 @dataclass(frozen=True)
 class Variant:
     """An instruction set. The glue tests the CPU for every feature that `flags` turns on."""
 
     name: str
-    lanes: int  # of float32 in a vector register
-    registers: int
-    flags: tuple[str, ...]
+    flags: tuple[str, ...] = ()
+    cpu: machine.Cpu = machine.ANY_CPU
 
 
 @dataclass(frozen=True)
@@ -24,12 +25,14 @@ class Target:
     link_flags: tuple[str, ...] = ()
 
 
-AVX2 = Variant("avx2", 8, 16, ("-mavx2", "-mfma", "-mf16c", "-mbmi", "-mbmi2"))
+AVX2 = Variant("avx2", ("-mavx2", "-mfma", "-mf16c", "-mbmi", "-mbmi2"), machine.AVX2)
 AVX512 = Variant(
-    "avx512", 16, 32, (*AVX2.flags, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mprefer-vector-width=512")
+    "avx512",
+    (*AVX2.flags, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mprefer-vector-width=512"),
+    machine.AVX512,
 )
-NEON = Variant("neon", 4, 32, ())
-CUDA = Variant("cuda", 1, 0, ())  # the host code that launches the device's kernels; it joins any target
+NEON = Variant("neon", (), machine.NEON)
+CUDA = Variant("cuda")  # the host code that launches the device's kernels; it joins any target
 
 # -Bsymbolic keeps a library's glue on its own kernels when another library's tables are visible too.
 _ELF = ("-Wl,-Bsymbolic", "-Wl,-z,defs", "-Wl,--build-id=none")

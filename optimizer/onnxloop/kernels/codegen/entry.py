@@ -1,17 +1,14 @@
 """The part of a kernel that runs on the host for every device: sizes, operands, memory and errors."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import reduce
-from itertools import takewhile
 
 import onnx
 
-from onnxloop.graph.symbolic import Dim, estimate, maximum, product, substitute, symbols
+from onnxloop.graph.symbolic import estimate, product, substitute, symbols
 from onnxloop.kernels.codegen.render import Renderer, c_type
-from onnxloop.kernels.ir import CAPACITY, Block, Buffer, Check, Program, Role, While, buffers_in
-from onnxloop.memory.liveness import Span
-from onnxloop.memory.scratch import share_slots
+from onnxloop.kernels.ir import CAPACITY, Block, Buffer, Program, Role, While, buffers_in, entry_checks
 
 ALIGNMENT = 64
 
@@ -41,12 +38,6 @@ def describe(name: str, program: Program, on_host: Iterable[int] = ()) -> str:
 
 def table(variant: str, names: Iterable[str]) -> str:
     return f"const Kernel *const kernels_{variant}[] = {{{''.join(f'&{name}, ' for name in names)}NULL}};\n"
-
-
-def _slots(buffers: Sequence[Buffer], lives: Mapping[Buffer, Span]) -> list[list[Buffer]]:
-    """Only buffers of one type share, since a C compiler may reorder accesses of different types."""
-    by_type = [[b for b in buffers if b.dtype == dtype] for dtype in dict.fromkeys(b.dtype for b in buffers)]
-    return [slot for alike in by_type for slot in share_slots(alike, lives, lambda buffer: estimate(buffer.bytes))]
 
 
 class Host(Renderer):
@@ -93,7 +84,7 @@ class Host(Renderer):
             self.known[symbol] = self.define("i64", source, "n")
         self.check_shapes(program)
         self._bind_capacity(program)
-        checks = tuple(takewhile(lambda statement: isinstance(statement, Check) and not statement.loads, program.body))
+        checks = entry_checks(program.body)
         for check in checks:
             Renderer.emit_check(self, check)  # type: ignore[arg-type]
         self.late = {buffer: position for position, buffer in enumerate(program.outputs)}
@@ -142,15 +133,16 @@ class Host(Renderer):
         sizes = [f"(f64)max_i64({self.dim(size)}, 0)" for size in buffer.shape if not isinstance(size, int)]
         return " * ".join([str(fixed), *sizes])
 
-    def acquire(self, buffers: Sequence[Buffer], lives: Mapping[Buffer, Span] | None = None) -> Dim:
-        """One block of working memory for all of `buffers`, and its size. Those whose `lives` do not meet overlap."""
-        if not buffers:
-            return 0
-        slots = [[buffer] for buffer in buffers] if lives is None else _slots(buffers, lives)
+    def acquire(self, buffers: Sequence[Buffer]) -> None:
+        self.acquire_slots([[buffer] for buffer in buffers])
+
+    def acquire_slots(self, slots: Sequence[Sequence[Buffer]]) -> None:
+        """One allocation of working memory. The buffers of a slot overlap."""
+        if not slots:
+            return
         total, offsets = self._lay_out(slots)
         self.fail_if(f"!(memory = call->acquire(call, {total}))", "out of memory")
         for slot, offset in zip(slots, offsets, strict=True):
             for buffer in slot:
                 pointer = self.pointer(buffer, True).replace("__restrict ", "__restrict " * (len(slot) == 1))
                 self.line(f"{pointer} = ({c_type(buffer.dtype)} *)(memory + {offset});")
-        return sum(reduce(maximum, (buffer.bytes for buffer in slot)) for slot in slots)

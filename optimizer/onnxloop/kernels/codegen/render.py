@@ -1,4 +1,4 @@
-"""The one renderer: scalar C for any statement. A device's subclass says how nests and tiles are run."""
+"""Scalar C for the shared statements. A device's subclass adds an `emit_` method for each statement of its own."""
 
 from __future__ import annotations
 
@@ -18,20 +18,27 @@ from onnxloop.kernels.ir import (
     Branch,
     Buffer,
     Check,
+    Declare,
     Let,
     Nest,
+    Role,
     Statement,
+    Store,
     TileLoop,
     While,
     address_of,
     buffer_of,
     extent,
+    position_of,
 )
+from onnxloop.kernels.reductions import finds_position, first_term, identity, is_product, starts_from_first
 
 INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^", "lt": "<", "le": "<=", "eq": "=="}
 
 
 def c_type(dtype: np.dtype) -> str:
+    if dtype.shape:
+        return "vbool" if dtype.base == BOOL else f"v{c_type(dtype.base)}"
     return "u8" if dtype == BOOL else f"{dtype.kind}{dtype.itemsize * 8}"
 
 
@@ -43,36 +50,6 @@ def literal(number: float, dtype: np.dtype) -> str:
     if math.isfinite(number):
         return f"{number}{'f' * (dtype == FLOAT32)}" if dtype != FLOAT32 else f"{number!s}f"
     return "NOT_A_NUMBER" if math.isnan(number) else "-INFINITE" if number < 0 else "INFINITE"
-
-
-def identity(reduction: Expr) -> str:
-    """What a reduction of nothing gives."""
-    kind, dtype = reduction.data[0].removeprefix("arg"), reduction.args[0].dtype
-    if kind in ("sum", "prod"):
-        return literal(int(kind == "prod"), dtype)
-    limits = (-math.inf, math.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return literal(limits[kind == "min"], dtype)
-
-
-def starts_from_first(reduction: Expr) -> bool:
-    """As in ONNX Runtime, a largest or smallest element is NaN only if the first element is."""
-    return reduction.data[0] not in ("sum", "prod") and reduction.args[0].dtype.kind == "f"
-
-
-def first_term(reduction: Expr) -> Expr:
-    return scalar.substitute(reduction.args[0], {reduction.data[1]: 0})
-
-
-def phases(nest: Nest) -> list[list[Expr]]:
-    """A nest's outermost reductions, in groups that can share a loop, each after those that it reads."""
-    counters = {reduction.data[1] for reduction in nest.reductions}
-    levels: dict[Expr, int] = {}
-    groups: dict[tuple[int, Dim], list[Expr]] = {}
-    for reduction in sorted(nest.reductions, key=lambda expr: expr.depth):
-        if counters.isdisjoint(reduction.symbols):
-            levels[reduction] = 1 + max((levels.get(inner, 0) for inner in scalar.walk(*reduction.args)), default=0)
-            groups.setdefault((levels[reduction], extent(reduction.data[1])), []).append(reduction)
-    return [groups[key] for key in sorted(groups, key=lambda key: key[0])]
 
 
 class Renderer:
@@ -140,6 +117,8 @@ class Renderer:
         return text
 
     def element(self, access: Expr) -> str:
+        if buffer_of(access).role is Role.REGISTER:
+            return self.known[buffer_of(access)] + "".join(f"[{self.dim(i)}]" for i in position_of(access))
         return f"{self.known[buffer_of(access)]}[{self.dim(address_of(access))}]"
 
     def scalar(self, expr: Expr) -> str:
@@ -204,8 +183,8 @@ class Renderer:
 
     def start_reduction(self, reduction: Expr) -> tuple[str, str]:
         """The names of the running value, and of its position if that is what is sought."""
-        total, where = self.fresh("total"), self.fresh("where") if reduction.data[0].startswith("arg") else ""
-        self.line(f"{c_type(reduction.args[0].dtype)} {total} = {identity(reduction)};")
+        total, where = self.fresh("total"), self.fresh("where") if finds_position(reduction) else ""
+        self.line(f"{c_type(reduction.args[0].dtype)} {total} = {self.scalar(identity(reduction))};")
         if where:
             self.line(f"{self.position_type(reduction)} {where} = 0;")
         if starts_from_first(reduction):
@@ -250,6 +229,13 @@ class Renderer:
 
     def emit_let(self, let: Let) -> None:
         self.scalar(let.value)
+
+    def emit_declare(self, declare: Declare) -> None:
+        sizes = "".join(f"[{size}]" for size in declare.register.shape)
+        self.line(f"{c_type(declare.register.dtype)} {self.name(declare.register)}{sizes};")
+
+    def emit_store(self, store: Store) -> None:
+        self.store(store.target, self.scalar(store.value))
 
     def emit_check(self, check: Check) -> None:
         with self.loops(check.axes) if check.axes else self.scope():
@@ -298,11 +284,6 @@ class Renderer:
         if tile.rest:
             left = self.dim(tile.total - tile.index.dim * tile.length)
             self.known[tile.rest] = self.define("i64", f"min_i64({tile.length}, {left})", "rest")
-
-
-def is_product(reduction: Expr) -> bool:
-    """Sums of products are the only place where a multiplication and an addition round once."""
-    return reduction.data[0] == "sum" and reduction.args[0].op == "mul" and reduction.dtype.kind == "f"
 
 
 def combined(kind: str, type_name: str, x: str, total: str) -> str:

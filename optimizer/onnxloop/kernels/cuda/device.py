@@ -8,12 +8,13 @@ from enum import Enum, auto
 from onnxloop.graph import scalar
 from onnxloop.graph.scalar import Expr
 from onnxloop.graph.symbolic import Dim, Symbol, at_most, ceildiv, estimate, exact_quotient, maximum, product
-from onnxloop.kernels.codegen.render import Renderer, c_type, combined, phases
+from onnxloop.kernels.codegen.render import Renderer, c_type, combined
 from onnxloop.kernels.cost import work
 from onnxloop.kernels.cuda.blocking import ONE_THREAD, Team, chain
 from onnxloop.kernels.cuda.exchange import Turn
 from onnxloop.kernels.cuda.mapping import WARP, Spread, block_nests, counter_of, kept
 from onnxloop.kernels.ir import Block, Branch, Buffer, Check, Nest, Statement, TileLoop, While, buffer_of, extent, walk
+from onnxloop.kernels.reductions import phases
 
 GRID_THREADS, LONE_THREADS = 256, 64
 _STATIC_SHARED_BYTES = 40 * 1024

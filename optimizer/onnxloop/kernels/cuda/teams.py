@@ -11,11 +11,11 @@ from typing import NamedTuple
 from onnxloop.graph import scalar
 from onnxloop.graph.scalar import FLOAT32, Expr, index
 from onnxloop.graph.symbolic import TYPICAL_SIZE, Symbol, at_most, ceildiv, estimate, product, stride_of
-from onnxloop.kernels.codegen.render import phases
 from onnxloop.kernels.cost import cost_of, counters_of, weight_bytes, weights_in, work
 from onnxloop.kernels.cuda.blocking import ONE_THREAD, Team, chain
 from onnxloop.kernels.cuda.mapping import WARP, Exchange, Kept, Spread, block_nests, kept, parts_for, positions
 from onnxloop.kernels.ir import Buffer, Nest, TileLoop, While, address_of, buffer_of, extent, walk
+from onnxloop.kernels.reductions import phases
 from onnxloop.kernels.transforms.packing import is_packable
 
 _FEW_THREADS, _USUAL_THREADS, _MOST_THREADS = 128, 256, 512

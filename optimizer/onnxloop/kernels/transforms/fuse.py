@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from onnxloop.analysis.machine import ANY_CPU
 from onnxloop.graph import scalar
 from onnxloop.graph.scalar import TRUE, Expr, cast
 from onnxloop.graph.symbolic import Dim, Shape, Symbol, estimate, product, stride_of, substitute, symbols
-from onnxloop.kernels.cost import TRANSCENDENTAL, arithmetic, cost_of, counters_of, repeats, weights_in
+from onnxloop.kernels.cost import ROUND_TRIP, TRANSCENDENTAL, arithmetic, cost_of, counters_of, repeats, weights_in
 from onnxloop.kernels.ir import (
     Block,
     Buffer,
@@ -26,22 +27,28 @@ from onnxloop.kernels.ir import (
     redirect,
     walk,
 )
+from onnxloop.kernels.trace import UNTRACED, Trace
 
-_ROUND_TRIP = 3  # what storing a value and loading it again costs
 _DEEPEST = 48  # of an expression; keeps recursion and register pressure bounded
 _MOST_REDUCTIONS = 6  # in one nest, each with its own accumulators
 _LOOKBACK = 40  # statements among which a partner is sought
-_FULL_VECTOR = 16  # elements
 
 
-def fuse(program: Program) -> Program:
-    body = _merge(_live(program.body), _are_siblings)
-    body = _checks_first(_inline(body, _writers(body)))
-    body = _join_halves(body)
+def fuse(program: Program, trace: Trace = UNTRACED) -> Program:
+    program = trace.run(
+        program,
+        merge_siblings=lambda body: _merge(_live(body), _are_siblings),
+        inline=lambda body: _inline(body, _writers(body)),
+        hoist_checks=_checks_first,
+        join_halves=_join_halves,
+    )
     for _ in range(2):  # each step makes room for the other
-        body = _live(_forward(body, _writers(body), _rewritten(body)))
-        body = _live(_merge(body, _share_a_buffer))
-    return replace(program, body=body)
+        program = trace.run(
+            program,
+            forward_copies=lambda body: _live(_forward(body, _writers(body), _rewritten(body))),
+            merge_nests=lambda body: _live(_merge(body, _share_a_buffer)),
+        )
+    return program
 
 
 def _writers(body: Block) -> Counter[Buffer]:
@@ -175,7 +182,7 @@ def _pays(producer: Nest, rest: Block) -> bool:
         )
         if in_position or not is_affine(position_of(load), [*loops, *counters]):
             return False
-        if (cost > _ROUND_TRIP or not regular) and (not load.symbols.issuperset(loops) or scalar.lookups(load)):
+        if (cost > ROUND_TRIP or not regular) and (not load.symbols.issuperset(loops) or scalar.lookups(load)):
             return False
         each = consumer.trips * estimate(repeats(load, counters))
         if around and arithmetic(value) >= TRANSCENDENTAL and not _fills_vectors(load, consumer):
@@ -186,12 +193,12 @@ def _pays(producer: Nest, rest: Block) -> bool:
     if producer.reductions and any(count > 1 for count in Counter(use.load for use in uses).values()):
         return False
     extra = evaluations / max(producer.trips, 1) - 1
-    return extra <= 0.1 or (regular and not producer.reductions and extra * cost <= _ROUND_TRIP)
+    return extra <= 0.1 or (regular and not producer.reductions and extra * cost <= ROUND_TRIP)
 
 
 def _fills_vectors(load: Expr, consumer: Nest) -> bool:
     sizes = [extent(symbol) for symbol in load.symbols & {*consumer.axes, *counters_of(consumer)}]
-    return estimate(product(size for size in sizes if isinstance(size, int))) >= _FULL_VECTOR
+    return estimate(product(size for size in sizes if isinstance(size, int))) >= ANY_CPU.lanes
 
 
 def _by_rows(nest: Nest) -> bool:
