@@ -48,11 +48,11 @@ def test_a_fusion_group_is_one_launch_that_does_not_wait(tmp_path):
 
 
 @pytest.mark.parametrize(("width", "blocks", "resident"), [(48, 1, True), (288, 3, True), (1184, 19, False)])
-def test_large_weights_are_divided_among_a_team(tmp_path, width, blocks, resident):
+def test_large_weights_are_distributed_over_a_block_group(tmp_path, width, blocks, resident):
     model = recurrence("m = MatMul(h, w) s = Mul(m, row) next = Sin(s)", width, w=normal(width, width) / width**0.5)
     result = run(model, feeds(width, sizes=[(0, 1), (1, 2), (4, 2)]), tmp_path)
-    assert f"member = blockIdx.x % {blocks};" in result.source
-    assert ("kept_0[term" in result.source) == resident
+    assert f"rank = blockIdx.x % {blocks};" in result.source
+    assert ("resident_0[term" in result.source) == resident
 
 
 LINEAR = """g (float[T,5] a, float[T,5] b, float[5] h0) => (float[5] last, float[T,5] all) {

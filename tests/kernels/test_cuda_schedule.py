@@ -6,8 +6,8 @@ from kernel_support import programs_of
 from test_cuda_kernels import run
 from test_loop_kernels import feeds, recurrence
 
-from onnxloop.kernels.cuda.blocking import ONE_THREAD
 from onnxloop.kernels.cuda.schedule import schedule
+from onnxloop.kernels.cuda.tiling import ONE_THREAD
 from onnxloop.kernels.ir import Nest, TileLoop, While, buffers_in, walk
 from support import normal, parse, session
 
@@ -30,7 +30,7 @@ def test_a_normalized_product_of_any_width(tmp_path, width):
     run(model, feeds(width, sizes=[(0, 1), (3, 2), (4096 // width + 2, 1)]), tmp_path, nvrtc=False)
 
 
-def test_only_sizes_decide_between_one_block_and_a_team(tmp_path):
+def test_only_sizes_decide_between_one_block_and_a_group(tmp_path):
     model = parse(
         """g (float[B,N,N] cost, float[B,N] u0) => (float[B,N] u, float[B,N,N] plan) {
             u = Loop(steps, , u0) <body = b (int64 i, bool go, float[B,N] v) => (bool more, next) {

@@ -18,7 +18,7 @@ from onnxloop.kernels.ir import Program
 from onnxloop.kernels.lower.groups import find_groups, gives_only_sizes, is_recurrent, stays_outside
 from onnxloop.kernels.lower.operators import lower
 from onnxloop.kernels.lower.outline import Region, mark, outline, results_of
-from onnxloop.kernels.trace import Trace
+from onnxloop.kernels.trace import UNTRACED, Trace
 from onnxloop.kernels.transforms.fuse import fuse
 from onnxloop.memory.scratch import write_size
 from onnxloop.ops.infer import infer_graph
@@ -58,7 +58,7 @@ def compile_model(proto: onnx.ModelProto, settings: Settings, journal: Journal, 
     sources = {file.variant: file.text for file in files}
     texts, capturable = {f"kernels_{variant.name}.c": text for variant, text in sources.items()}, True
     if settings.device == "cuda":
-        device, host, capturable = for_cuda(model, programs)
+        device, host, capturable = for_cuda(model, programs, trace)
         texts |= {"kernels.cu": device, "kernels_cuda.c": host}
         sources[CUDA] = host + embedded(compile_images(device))
     for name, text in texts.items():
@@ -67,10 +67,10 @@ def compile_model(proto: onnx.ModelProto, settings: Settings, journal: Journal, 
     return Compiled(model, library, platform.suffix, texts | native_files(), platform == host_target(), capturable)
 
 
-def for_cuda(model: onnx.ModelProto, programs: dict[str, Program]) -> CudaSource:
+def for_cuda(model: onnx.ModelProto, programs: dict[str, Program], trace: Trace = UNTRACED) -> CudaSource:
     """Also marks the values in `model` that can stay on the device."""
     name_residents(model, on_host := host_inputs(model, programs))
-    return cuda_source(programs, on_host)
+    return cuda_source(programs, on_host, trace)
 
 
 def extract_kernels(

@@ -253,24 +253,18 @@ class Renderer:
                 if steps.condition is not TRUE:
                     with self.scope():
                         self.line(f"if (!{self.scalar(steps.condition)}) break;")
-                self.step(steps)
+                self.block(steps.body)
         if steps.count:
             self.known[steps.count] = step
-
-    def step(self, steps: While) -> None:
-        self.block(steps.body)
 
     def emit_branch(self, branch: Branch) -> None:
         self.line(f"u8 {(taken := self.fresh('taken'))};")
         with self.scope():
             self.line(f"{taken} = {self.scalar(branch.condition)};")
         with self.scope(f"if ({taken})"):
-            self.arm(branch, branch.then)
+            self.block(branch.then)
         with self.scope("else"):
-            self.arm(branch, branch.otherwise)
-
-    def arm(self, branch: Branch, block: Block) -> None:
-        self.block(block)
+            self.block(branch.otherwise)
 
     def emit_tile_loop(self, tile: TileLoop) -> None:
         with self.loops([tile.index], "tile"):

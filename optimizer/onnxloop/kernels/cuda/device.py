@@ -1,31 +1,38 @@
-"""One launch as a CUDA function. Statements run on the whole grid, on each block, or on each thread."""
+"""Prints one launch as a CUDA function."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from enum import Enum, auto
 
-from onnxloop.graph import scalar
+from onnxloop.analysis.machine import GPU
 from onnxloop.graph.scalar import Expr
-from onnxloop.graph.symbolic import Dim, Symbol, at_most, ceildiv, estimate, exact_quotient, maximum, product
+from onnxloop.graph.symbolic import Dim, Symbol, at_most, ceildiv, exact_quotient
 from onnxloop.kernels.codegen.render import Renderer, c_type, combined
-from onnxloop.kernels.cost import work
-from onnxloop.kernels.cuda.blocking import ONE_THREAD, Team, chain
-from onnxloop.kernels.cuda.exchange import Turn
-from onnxloop.kernels.cuda.mapping import WARP, Spread, block_nests, counter_of, kept
-from onnxloop.kernels.ir import Block, Branch, Buffer, Check, Nest, Statement, TileLoop, While, buffer_of, extent, walk
+from onnxloop.kernels.cost import counters_of
+from onnxloop.kernels.cuda.ir import (
+    ONE_THREAD,
+    AllGather,
+    Allocate,
+    Barrier,
+    BlockGroup,
+    DistributedCheck,
+    ExitIfFailed,
+    Level,
+    NextEpoch,
+    Preload,
+    ReductionLoop,
+    ReportCount,
+    ReportFailure,
+    Space,
+    ThreadMapping,
+    Unroll,
+    chain,
+    positions,
+    tile_indices,
+)
+from onnxloop.kernels.cuda.launches import Launch
+from onnxloop.kernels.ir import Buffer, Nest, TileLoop, address_of, buffer_of, extent
 from onnxloop.kernels.reductions import phases
-
-GRID_THREADS, LONE_THREADS = 256, 64
-_STATIC_SHARED_BYTES = 40 * 1024
-_UNROLLED = 96
-_TERMS_AHEAD = 16
-
-
-class Level(Enum):
-    GRID = auto()
-    BLOCK = auto()
-    THREAD = auto()
 
 
 @dataclass
@@ -44,72 +51,143 @@ class Status:
         return bool(self.messages) or self.words > 1
 
 
-class Launch(Renderer):
-    """`block` is one tile, or statements for the whole grid. `reported` are the counts that the host needs."""
+def _integer(most: Dim) -> str:
+    return "int" if at_most(most, 2**30) else "i64"
 
-    def __init__(self, block: Block, homes: dict[Buffer, TileLoop | None], status: Status, reported: set[Symbol]):
+
+def _pragma(factor: int | None) -> str:
+    return "UNROLL " if factor is None else f"UNROLL_BY({factor}) "
+
+
+class DeviceFunction(Renderer):
+    def __init__(self, launch: Launch, status: Status):
         super().__init__()
-        self.homes, self.status, self.reported = homes, status, reported
+        self.launch, self.status = launch, status
+        self.group = launch.group or BlockGroup(launch.threads)
         self.counts: dict[Symbol, int] = {}  # the word of the status that holds each
-        self.level, self.team, self.arrivals = Level.GRID, Team(GRID_THREADS), 0
+        self.slots: list[Buffer] = []
         self.static_bytes, self.spilled = 0, list[Buffer]()  # the second go wherever the host finds room
-        self.exchanged: Dim = 0  # words, for each team and turn
-        self.positions: Dim = 1  # threads that have work at once, on the grid
-        self._read, self._written = set[Buffer](), set[Buffer]()  # since the last barrier
-        self._own_share = False  # whether the blocks of a team store different elements
-        self._escape, self._pragmas = "", dict[Symbol, str]()
-        inside = set(walk(block))
-        whole = Branch(scalar.TRUE, block, ())
-        self._private = {buffer for buffer in whole.buffers if homes.get(buffer) in inside}
-        self._lone = len(block) == 1 and isinstance(block[0], TileLoop) and block[0].plan == ONE_THREAD
-        self.declared = self.parameters(whole, [buffer for buffer in whole.buffers if buffer not in self._private])
-        for buffer in whole.buffers:
-            if buffer in self.declared and buffer.is_scratch:
+        self._arrivals, self._escape = 0, ""
+        self._own_share = False  # whether the blocks of a group store different elements
+        self.declared = self.parameters(launch, launch.arguments)
+        for buffer in launch.arguments:
+            if buffer.is_scratch:
                 self.line(f"{self.known[buffer]} = aligned({self.known[buffer]});")
         if status.messages:
             self.line(f"if (failed_before(status, {len(status.messages) + 1})) return;")
         self.line("u64 passed = 0;")
-        self.line("u32 turn = 0;")
+        self.line("u32 epoch = 0;")
         self.line("int bad = 0;")
-        self._last = block[-1]
-        if isinstance(block[0], TileLoop) and block[0].plan != ONE_THREAD:
-            self._on_teams(block[0])
-        else:
-            self.team = Team(LONE_THREADS if isinstance(block[0], TileLoop) else GRID_THREADS)
-            self.block(block)
+        if launch.group:
+            self.line(f"const int rank = blockIdx.x % {self.group.blocks};")
+        self.block(launch.body)
+
+    # Memory
 
     def pointer(self, buffer: Buffer, writable: bool) -> str:
-        """A restricted pointer lets the compiler move accesses across barriers."""
         declaration = super().pointer(buffer, writable)
-        return declaration.replace("__restrict ", "") if writable and not self._lone else declaration
+        return declaration.replace("__restrict ", "") if writable and not self.launch.restrict else declaration
+
+    def emit_allocate(self, allocate: Allocate) -> None:
+        if allocate.space is Space.LOCAL:
+            for buffer in allocate.allocated:
+                self.local(buffer)
+        elif allocate.space is Space.SHARED:
+            *offsets, self.static_bytes = allocate.offsets
+            for buffer, offset in zip(allocate.allocated, offsets, strict=True):
+                self.line(f"{self.pointer(buffer, True)} = ({c_type(buffer.dtype)} *)(shared_memory + {offset});")
+        else:
+            self.spilled += allocate.allocated
+            self.line(f"char *own = spill ? spill + blockIdx.x * spill_bytes : shared_memory + {self.static_bytes};")
+            for i, buffer in enumerate(self.spilled):
+                self.line(f"{self.pointer(buffer, True)} = aligned(({c_type(buffer.dtype)} *)(own + spilled_{i}));")
+
+    def store(self, target: Expr, text: str) -> None:
+        replicated = self.group.blocks > 1 and not self._own_share and buffer_of(target) in self.launch.arguments
+        with self.scope("if (rank == 0)") if replicated else nullcontext():
+            super().store(target, text)
+
+    # Barriers and reports
+
+    def emit_barrier(self, barrier: Barrier) -> None:
+        if barrier.level is Level.GRID:
+            self._arrivals = self._arrivals or self.status.claim()
+            self.line(f"grid_barrier(status + {self._arrivals}, &passed);")
+        else:
+            self.line("__syncthreads();")
+
+    def fail_if(self, condition: str, message: str) -> None:
+        self.status.messages.append(message)
+        self.line(f"if ({condition}) {{ bad = {len(self.status.messages)}; {self._escape}}}")
+
+    def emit_distributed_check(self, check: DistributedCheck) -> None:
+        with self._distributed(check.axes, *self._workers()):
+            self.fail_if(f"!{self.scalar(check.holds)}", check.message)
+
+    def emit_report_failure(self, _: ReportFailure | ExitIfFailed) -> None:
+        self.line("if (bad) fail(status, bad);")
+
+    def emit_exit_if_failed(self, statement: ExitIfFailed) -> None:
+        if statement.level is Level.THREAD:
+            self.line("if (bad) return fail(status, bad);")
+            return
+        self.emit_report_failure(statement)
+        if statement.level is Level.BLOCK:
+            self.line("if (__syncthreads_or(bad)) return;")
+        else:  # all must have looked before any can fail a later check
+            self.emit_barrier(Barrier(Level.GRID))
+            self.line("bad = peek(status) != 0;")
+            self.emit_barrier(Barrier(Level.GRID))
+            self.line("if (bad) return;")
+
+    def emit_report_count(self, report: ReportCount) -> None:
+        self.counts[report.count] = word = self.status.claim()
+        self.line(f"if (blockIdx.x == 0 && threadIdx.x == 0) status[{word}] = {self.known[report.count]};")
+
+    # Loops
+
+    def emit_unroll(self, unroll: Unroll) -> None:
+        self.known[Unroll, unroll.axis] = _pragma(unroll.factor)
 
     def pragma(self, axis: Symbol) -> str:
-        short = isinstance(axis.limit, int) and axis.limit <= _UNROLLED
-        return self._pragmas.get(axis, "UNROLL " if short else "")
+        return self.known.get((Unroll, axis), "")
 
-    # Dealing positions to threads
+    def emit_tile_loop(self, tile: TileLoop) -> None:
+        if isinstance(tile.plan, BlockGroup):
+            blocks = tile.plan.blocks
+            with self._distributed(tile_indices(tile), f"blockIdx.x / {blocks}", f"gridDim.x / {blocks}"):
+                self.tile_body(chain(tile)[-1])
+        elif tile.plan == ONE_THREAD:
+            label = self.fresh("stopped")
+            with self._distributed(tile_indices(tile), *self._workers()):
+                self._escape = f"goto {label}; "
+                self.tile_body(chain(tile)[-1])
+                self._escape = ""
+            if tile.checks:
+                self.line(f"{label}:")
+        else:
+            super().emit_tile_loop(tile)
 
-    def _workers(self, divided: bool = False) -> tuple[str, str | int]:
-        if self.level is Level.GRID:
+    def _workers(self, whole_group: bool = False) -> tuple[str, str | int]:
+        """This thread's number, and how many there are."""
+        if not self.launch.group:
             return "(blockIdx.x * (i64)blockDim.x + threadIdx.x)", "((i64)gridDim.x * blockDim.x)"
-        if divided:
-            return f"(member * {self.team.threads} + (int)threadIdx.x)", self.team.threads * self.team.blocks
-        return "(int)threadIdx.x", self.team.threads
+        if whole_group:
+            return f"(rank * {self.group.threads} + (int)threadIdx.x)", self.group.threads * self.group.blocks
+        return "(int)threadIdx.x", self.group.threads
 
     @contextmanager
-    def _dealt(
+    def _distributed(
         self, axes: Sequence[Symbol], worker: str, workers: str | int, parts: int = 1, rounds: int = 1
     ) -> Iterator[str]:
         """Warps that shuffle stay whole: spare threads repeat the last position. Yields which threads store."""
-        total, flat = product(map(extent, axes)), self.fresh("flat")
-        padded = total if parts == 1 else ceildiv(total, WARP // parts) * (WARP // parts)
+        total, flat = positions(axes), self.fresh("flat")
+        padded = total if parts == 1 else ceildiv(total, GPU.warp // parts) * (GPU.warp // parts)
         first = worker if parts == 1 else f"{worker} / {parts}"
-        if self.level is Level.GRID:
-            self.positions = maximum(self.positions, total * parts)
         if isinstance(workers, int) and at_most(total * parts, workers):
             header = f"if (const int {flat} = {first}; {flat} < {self.dim(padded)})"
         else:
-            kind = "int" if isinstance(workers, int) and at_most(total, 2**30) else "i64"
+            kind = _integer(total) if isinstance(workers, int) else "i64"
             header = f"for ({kind} {flat} = {first}; {flat} < {self.dim(padded)}; {flat} += {workers} / {parts})"
         with ExitStack() as stack:
             if rounds > 1:
@@ -135,259 +213,90 @@ class Launch(Renderer):
         for axis in axes[:1]:
             self.known[axis] = flat
 
-    # Barriers
-
-    def _barrier(self) -> None:
-        if self.level is Level.GRID:
-            self.arrivals = self.arrivals or self.status.claim()
-            self.line(f"grid_barrier(status + {self.arrivals}, &passed);")
-        else:
-            self.line("__syncthreads();")
-        self._read, self._written = set(), set()
-
-    def _touch(self, reads: set[Buffer], writes: set[Buffer]) -> None:
-        if self.level is not Level.THREAD:
-            if self._written & (reads | writes) or self._read & writes:
-                self._barrier()
-            self._read, self._written = self._read | reads, self._written | writes
-
-    def _settle(self, statement: Statement) -> None:
-        """A barrier, unless nothing since the last one concerns `statement`."""
-        if self.level is not Level.THREAD:
-            handed_on = self._written & statement.reads.keys()
-            if handed_on or self._read & statement.writes.keys():
-                self._barrier()
-
-    def _stop_if_bad(self, statement: Statement) -> None:
-        self.line("if (bad) fail(status, bad);")
-        if self.level is Level.BLOCK:
-            self.line("if (__syncthreads_or(bad)) return;")
-            self._read, self._written = set(), set()
-        elif statement is not self._last:  # all must have looked before any can fail a later check
-            self._barrier()
-            self.line("bad = peek(status) != 0;")
-            self._barrier()
-            self.line("if (bad) return;")
-
-    # Statements
-
-    def fail_if(self, condition: str, message: str) -> None:
-        self.status.messages.append(message)
-        self.line(f"if ({condition}) {{ bad = {len(self.status.messages)}; {self._escape}}}")
-
-    def emit_check(self, check: Check) -> None:
-        if self.level is Level.THREAD:
-            super().emit_check(check)
-            return
-        if self.level is Level.BLOCK and not check.axes and not check.loads:  # all threads come to the same verdict
-            with self.scope():
-                self.fail_if(f"!{self.scalar(check.holds)}", check.message)
-            self.line("if (bad) return fail(status, bad);")
-            return
-        self._touch(set(check.reads), set())
-        with self._dealt(check.axes, *self._workers()):
-            self.fail_if(f"!{self.scalar(check.holds)}", check.message)
-        self._stop_if_bad(check)
-
-    def emit_while(self, steps: While) -> None:
-        ahead = min(max(512 // max(estimate(work(steps.body)), 1), 1), 16)  # steps whose loads are in flight at once
-        self._pragmas[steps.counter] = f"UNROLL_BY({ahead if self.level is Level.THREAD else 1}) "
-        self._settle(steps)
-        self._touch(set(map(buffer_of, steps.loads)), set())
-        super().emit_while(steps)
-        self._touch(set(map(buffer_of, steps.loads)), set())
-        if (count := steps.count) and count in self.reported:
-            self.counts[count] = word = self.status.claim()
-            self.line(f"if (blockIdx.x == 0 && threadIdx.x == 0) status[{word}] = {self.known[count]};")
-
-    @contextmanager
-    def _maybe(self, statement: Statement, repeats: bool) -> Iterator[None]:
-        """Around a block that may not run, or run again."""
-        before = self._read, self._written
-        yield
-        if repeats:
-            self._settle(statement)
-        self._read, self._written = self._read | before[0], self._written | before[1]
-
-    def step(self, steps: While) -> None:
-        with self._maybe(steps, repeats=True):
-            self.block(steps.body)
-
-    def tile_body(self, tile: TileLoop) -> None:
-        with self._maybe(tile, repeats=True):
-            super().tile_body(tile)
-
-    def emit_branch(self, branch: Branch) -> None:
-        self._touch(set(map(buffer_of, branch.loads)), set())
-        super().emit_branch(branch)
-
-    def arm(self, branch: Branch, block: Block) -> None:
-        with self._maybe(branch, repeats=False):
-            self.block(block)
-
-    def _on_teams(self, tile: TileLoop) -> None:
-        tiles, self.team = chain(tile), tile.plan_as(Team)
-        self.line(f"const int member = blockIdx.x % {self.team.blocks};")
-        self._place(
-            [b for b in tile.buffers if b in self._private and getattr(self.homes[b], "plan", None) != ONE_THREAD]
-        )
-        self.level = Level.BLOCK
-        with self._dealt(
-            [t.index for t in tiles], f"blockIdx.x / {self.team.blocks}", f"gridDim.x / {self.team.blocks}"
-        ):
-            for nest in block_nests(tiles[-1].body):
-                self._keep_weights(nest)
-            self.tile_body(tiles[-1])
-
-    def _place(self, buffers: list[Buffer]) -> None:
-        for buffer in sorted(buffers, key=lambda buffer: estimate(buffer.bytes)):
-            if isinstance(size := buffer.bytes, int) and self.static_bytes + size <= _STATIC_SHARED_BYTES:
-                self.line(
-                    f"{self.pointer(buffer, True)} = ({c_type(buffer.dtype)} *)(shared_memory + {self.static_bytes});"
-                )
-                self.static_bytes += -(-size // 16) * 16
-            else:
-                self.spilled.append(buffer)
-        if self.spilled:
-            self.line(f"char *own = spill ? spill + blockIdx.x * spill_bytes : shared_memory + {self.static_bytes};")
-        for position, buffer in enumerate(self.spilled):
-            self.line(f"{self.pointer(buffer, True)} = aligned(({c_type(buffer.dtype)} *)(own + spilled_{position}));")
-
-    def emit_tile_loop(self, tile: TileLoop) -> None:
-        tiles = chain(tile)
-        if self.level is Level.THREAD or tiles[-1].plan != ONE_THREAD or not tile.parallel:
-            self._pragmas[tile.index] = ""
-            self._settle(tile)
-            super().emit_tile_loop(tile)
-            return
-        own = [buffer for buffer in tile.buffers if self.homes.get(buffer) in tiles]
-        self._touch(set(tile.reads).difference(own), set(tile.writes).difference(own))
-        level, label = self.level, self.fresh("stopped")
-        with self._dealt([t.index for t in tiles], *self._workers()):
-            self.level, self._escape = Level.THREAD, f"goto {label}; "
-            for buffer in own:
-                self.local(buffer)
-            for inner in tiles:
-                self.bind_rest(inner)
-            self.block(tiles[-1].body)
-        self.level, self._escape = level, ""
-        if tile.checks:
-            self.line(f"{label}:")
-            self._stop_if_bad(tile)
-
-    def store(self, target: Expr, text: str) -> None:
-        """Where the blocks of a team all have a result, the first one delivers it."""
-        if self.team.blocks > 1 and not self._own_share and buffer_of(target) not in self._private:
-            with self.scope("if (member == 0)"):
-                super().store(target, text)
-        else:
-            super().store(target, text)
+    # Nests
 
     def emit_nest(self, nest: Nest) -> None:
-        if self.level is Level.THREAD:
+        if isinstance(nest.plan, ThreadMapping):
+            self._mapped_nest(nest, nest.plan)
+        elif isinstance(nest.plan, AllGather):
+            self._gather(nest, nest.plan)
+        else:
             super().emit_nest(nest)
-            return
-        plan = nest.plan_as(Spread)
-        self._touch(set(nest.reads), set(nest.writes))
-        if not plan.exchange:
-            self._own_share = plan.divided
-            self._compute(nest, lambda: self.stores(nest))
-            self._own_share = False
-            return
-        turn = Turn(self, self.team, nest)
-        self.exchanged = maximum(self.exchanged, turn.words)
-        turn.begin()
-        self._compute(nest, turn.publish)
-        if nest.reads.keys() & nest.writes.keys():  # one thread reads a state, and another stores its new value
-            self._barrier()
-        for flat in turn.arrivals():
-            self._unflatten(nest.axes, flat)
-            self.stores(nest)
-        self._barrier()
 
-    def _compute(self, nest: Nest, deliver: Callable[[], None]) -> None:
-        with self._positions(nest) as delivers, self.loops(nest.plan_as(Spread).serial):
-            for load in nest.plan_as(Spread).resident:
-                if not counter_of(nest, load):
-                    self.known[load] = f"{self.known[kept(nest, nest.plan_as(Spread), load)]}[0]"
-            for group in phases(nest):
-                self._reduce_together(nest, group)
-            with self.scope(delivers and f"if ({delivers})"):
-                deliver()
+    def _mapped_nest(self, nest: Nest, plan: ThreadMapping) -> None:
+        resident = {load: self.known[buffer] for load, buffer in zip(plan.resident, plan.registers, strict=True)}
+        counters = counters_of(nest)
+        with self._positions(nest.axes, plan) as stores, self.loops(plan.serial):
+            self.known.update({load: f"{at}[0]" for load, at in resident.items() if counters.isdisjoint(load.symbols)})
+            for phase, loop in zip(phases(nest), plan.loops, strict=True):
+                self._reduce_together(phase, loop, plan.parts, resident)
+            with self.scope(stores and f"if ({stores})"):
+                if buffer_of(nest.targets[0]) in self.slots:
+                    self._publish(nest)
+                else:
+                    self._own_share = plan.distributed
+                    self.stores(nest)
+                    self._own_share = False
+
+    def emit_preload(self, preload: Preload) -> None:
+        plan = preload.plan
+        self.local(preload.registers)
+        terms = self._terms(plan.loops[0], plan.parts) if plan.loops else nullcontext("0")
+        with self._positions(preload.axes, plan), terms as term:
+            self.line(f"{self.known[preload.registers]}[{term}] = {self.scalar(preload.load)};")
 
     @contextmanager
-    def _positions(self, nest: Nest) -> Iterator[str]:
-        axes, parts = (
-            [axis for axis in nest.axes if axis not in nest.plan_as(Spread).serial],
-            nest.plan_as(Spread).parts,
-        )
-        with self._dealt(
-            axes, *self._workers(nest.plan_as(Spread).divided), parts, nest.plan_as(Spread).rounds
-        ) as stores:
-            if nest.reductions:
-                self.line(f"const int part = threadIdx.x % {parts};")
+    def _positions(self, axes: Sequence[Symbol], plan: ThreadMapping) -> Iterator[str]:
+        parallel = [axis for axis in axes if axis not in plan.serial]
+        with self._distributed(parallel, *self._workers(plan.distributed), plan.parts, plan.rounds) as stores:
+            if plan.loops:
+                self.line(f"const int part = threadIdx.x % {plan.parts};")
             yield stores
 
     @contextmanager
-    def _terms(self, counters: list[Symbol], plan: Spread) -> Iterator[str]:
+    def _terms(self, loop: ReductionLoop, parts: int) -> Iterator[str]:
         """This thread's share of a reduction; yields the number of the term, where there is a fixed count of them."""
-        size, term, parts = extent(counters[0]), self.fresh("term"), plan.parts
+        size, term, vector = extent(loop.counters[0]), self.fresh("term"), loop.vector
         if not isinstance(size, int):
             k = self.fresh("k")
-            with self.scope(f"UNROLL_BY(4) for (i64 {k} = part; {k} < {self.dim(size)}; {k} += {parts})"):
-                self.known.update(dict.fromkeys(counters, k))
+            with self.scope(f"{_pragma(loop.unroll)}for (i64 {k} = part; {k} < {self.dim(size)}; {k} += {parts})"):
+                self.known.update(dict.fromkeys(loop.counters, k))
                 yield ""
             return
-        short = size <= _UNROLLED * parts or any(not load.symbols.isdisjoint(counters) for load in plan.resident)
-        start = "UNROLL for (int" if short else f"UNROLL_BY({_TERMS_AHEAD}) for (i64"
-        vector = plan.vector_for(size)
-        with self.scope(f"{start} {term} = 0; {term} < {self.dim(ceildiv(size, parts))}; {term}++)"):
+        start = f"{_pragma(loop.unroll)}for ({'i64' if loop.unroll else 'int'} {term} = 0"
+        with self.scope(f"{start}; {term} < {self.dim(ceildiv(size, parts))}; {term}++)"):
             within = f"({term} / {vector} * {parts} + part) * {vector} + {term} % {vector}"
             k = self.define("auto", within if vector > 1 else f"{term} * {parts} + part", "k")
-            self.known.update(dict.fromkeys(counters, k))
+            self.known.update(dict.fromkeys(loop.counters, k))
             if exact_quotient(size, parts) is None:
                 self.line(f"if ({k} >= {self.dim(size)}) break;")
             yield term
 
-    def _keep_weights(self, nest: Nest) -> None:
-        for load in nest.plan_as(Spread).resident:
-            if (weights := kept(nest, nest.plan_as(Spread), load)) not in self.known:
-                self.known[weights] = name = self.fresh("kept")
-                self.line(f"{c_type(load.dtype)} {name}[{weights.length}];")
-                counter = counter_of(nest, load)
-                with (
-                    self._positions(nest),
-                    self._terms([counter], nest.plan_as(Spread)) if counter else nullcontext("0") as term,
-                ):
-                    self.line(f"{name}[{term}] = {self.scalar(load)};")
-
-    def _reduce_together(self, nest: Nest, group: list[Expr]) -> None:
-        counters, parts = [reduction.data[1] for reduction in group], nest.plan_as(Spread).parts
-        totals = [self.start_reduction(reduction) for reduction in group]
-        count = nest.plan_as(Spread).accumulators_for(extent(counters[0]))
-        partial = {r: self.fresh("partial") for r in group if r.data[0] == "sum" and count > 1}
+    def _reduce_together(self, phase: list[Expr], loop: ReductionLoop, parts: int, resident: dict[Expr, str]) -> None:
+        totals, count = [self.start_reduction(reduction) for reduction in phase], loop.accumulators
+        partial = {r: self.fresh("partial") for r in phase if r.data[0] == "sum" and count > 1}
         for reduction, name in partial.items():
             self.line(f"{c_type(reduction.dtype)} {name}[{count}] = {{}};")
-        with self._terms(counters, nest.plan_as(Spread)) as term:
-            for load in nest.plan_as(Spread).resident:
-                if not load.symbols.isdisjoint(counters):
-                    self.known[load] = f"{self.known[kept(nest, nest.plan_as(Spread), load)]}[{term}]"
-            for reduction, (total, where) in zip(group, totals, strict=True):
+        with self._terms(loop, parts) as term:
+            for load, registers in resident.items():
+                if not load.symbols.isdisjoint(loop.counters):
+                    self.known[load] = f"{registers}[{term}]"
+            for reduction, (total, where) in zip(phase, totals, strict=True):
                 self.accumulate(
                     reduction, f"{partial[reduction]}[{term} % {count}]" if reduction in partial else total, where
                 )
-        for reduction, (total, _) in zip(group, totals, strict=True):
+        for reduction, (total, _) in zip(phase, totals, strict=True):
             if reduction in partial:
                 self.line(f"{total} = sum_of<{count}>({partial[reduction]});")
         if parts > 1:
             with self.scope(f"UNROLL for (int distance = 1; distance < {parts}; distance *= 2)"):
-                for reduction, names in zip(group, totals, strict=True):
+                for reduction, names in zip(phase, totals, strict=True):
                     self._combine(reduction, *names)
-        for reduction, (total, where) in zip(group, totals, strict=True):
+        for reduction, (total, where) in zip(phase, totals, strict=True):
             self.known[reduction] = self.define("i64", where) if where else total
 
     def position_type(self, reduction: Expr) -> str:
-        return "int" if at_most(extent(reduction.data[1]), 2**30) else "i64"
+        return _integer(extent(reduction.data[1]))
 
     def _combine(self, reduction: Expr, total: str, where: str) -> None:
         kind, name = reduction.data[0], c_type(reduction.args[0].dtype)
@@ -397,3 +306,43 @@ class Launch(Renderer):
             better = f"{other} {'>' if kind == 'argmax' else '<'} {total}"
             self.line(f"{where} = ({better}) | ({other} == {total}) & ({there} < {where}) ? {there} : {where};")
         self.line(f"{total} = {combined(kind, name, other, total)};")
+
+    # Epoch-tagged slots. Epochs alternate between two halves, since a block is never more than one epoch ahead.
+    # A half has a word for each block's heartbeat, and then the slots.
+
+    @property
+    def _half(self) -> str:
+        return f"exchange + (blockIdx.x / {self.group.blocks} * 2 + epoch % 2) * exchange_words"
+
+    def _slot(self, address: Dim) -> str:
+        return f"{self._half} + {self.dim(self.group.blocks + address)}"
+
+    def emit_next_epoch(self, statement: NextEpoch) -> None:
+        self.slots.append(statement.slots)
+        self.line("epoch++;")
+        if statement.heartbeat:
+            self.line(f"if (threadIdx.x == 0) publish({self._half} + rank, epoch, 0);")
+
+    def _publish(self, nest: Nest) -> None:
+        for target, value in zip(nest.targets, nest.values, strict=True):
+            self.line(f"publish({self._slot(address_of(target))}, epoch, {self.scalar(value)});")
+
+    def _gather(self, nest: Nest, plan: AllGather) -> None:
+        threads, count, values = self.group.threads, positions(nest.axes), [*dict.fromkeys(nest.values)]
+        kind, total, first, beat = _integer(count), self.dim(count), self.fresh("first"), self.fresh("word")
+        if plan.heartbeat:
+            self.line(f"Awaited {beat}({self._half} + threadIdx.x, threadIdx.x < {self.group.blocks}, epoch);")
+        with self.scope(f"for ({kind} {first} = threadIdx.x; {first} < {total}; {first} += {plan.batch * threads})"):
+            flats = [self.define(kind, f"{first} + {number * threads}", "flat") for number in range(plan.batch)]
+            words = {flat: [self.fresh("word") for _ in values] for flat in flats}
+            for flat in flats:
+                for number, word in enumerate(words[flat]):
+                    self.line(f"Awaited {word}({self._slot(number * count)} + {flat}, {flat} < {total}, epoch);")
+            self.line(f"wait_for(epoch, {', '.join(word for flat in flats for word in words[flat])});")
+            for flat in flats:
+                with self.scope(f"if ({flat} < {total})"):
+                    self.known.update({v: f"{word}.value()" for v, word in zip(values, words[flat], strict=True)})
+                    self._unflatten(nest.axes, flat)
+                    self.stores(nest)
+        if plan.heartbeat:
+            self.line(f"wait_for(epoch, {beat});")

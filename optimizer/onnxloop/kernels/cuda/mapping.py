@@ -1,94 +1,133 @@
-"""Thread mappings: how the positions of a nest, and the terms of its reductions, are dealt to threads."""
+"""Maps each nest to threads, on the whole grid or within its tile, and packs its weights in the order of those."""
 
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cache
-from typing import NamedTuple
+from dataclasses import replace
+from functools import partial
 
-from onnxloop.graph import scalar
-from onnxloop.graph.scalar import Expr
-from onnxloop.graph.symbolic import Dim, Shape, Symbol, ceildiv, estimate, product
-from onnxloop.kernels.cost import counters_of
-from onnxloop.kernels.cuda.blocking import ONE_THREAD
-from onnxloop.kernels.ir import Block, Nest, Plan, extent
+from onnxloop.analysis.machine import GPU
+from onnxloop.graph.scalar import FALSE, Expr
+from onnxloop.graph.symbolic import Dim, Symbol, ceildiv, estimate, exact_quotient, minimum, stride_of, symbols
+from onnxloop.kernels.cost import counters_of, weights_in
+from onnxloop.kernels.cuda.block_groups import GroupPlanner, Layout, parts_for
+from onnxloop.kernels.cuda.ir import ONE_THREAD, WHOLE_GRID, ThreadMapping, chain
+from onnxloop.kernels.ir import (
+    Block,
+    Branch,
+    Nest,
+    Program,
+    Statement,
+    TileLoop,
+    While,
+    address_of,
+    extent,
+    redirect,
+    walk,
+)
+from onnxloop.kernels.transforms.packing import Digit, Packer, is_packable, split, whole
+from onnxloop.kernels.transforms.tiling import allocation_scopes
 
-WARP = 32
-
-
-@dataclass(frozen=True)
-class Exchange:
-    """How each block of a team gets all results of a divided nest."""
-
-    batch: int  # positions that a thread waits for at once
-    roll_call: bool  # a block may have no share, and must still tell the others how far it has come
-
-
-@dataclass(frozen=True)
-class Spread(Plan):
-    """The plan of a nest that a block or the grid runs."""
-
-    parts: int = 1  # neighbouring threads that share each reduction
-    serial: tuple[Symbol, ...] = ()  # axes that each thread walks itself
-    divided: bool = False  # among the blocks of a team
-    exchange: Exchange | None = None
-    resident: tuple[Expr, ...] = ()  # loads of weights that stay in registers
-    vector: int = 1  # neighbouring terms that a thread takes together, so that their loads merge
-    accumulators: int = 1  # of each sum, so that an addition need not wait for the one before it
-    rounds: int = 1  # positions of each thread that are unrolled, so that their loads overlap
-
-    def vector_for(self, terms: int) -> int:
-        return 1 if terms % self.parts else math.gcd(self.vector, terms // self.parts)
-
-    def accumulators_for(self, terms: Dim) -> int:
-        return self.accumulators if isinstance(terms, int) and terms >= 2 * self.accumulators * self.parts else 1
+# What each thread takes of a product outside loops.
+_ROWS, _COLUMNS = 4, 4
+_FEWEST_TERMS = 16
+_MOST_PARTS = 8
 
 
-def positions(nest: Nest, serial: tuple[Symbol, ...]) -> Dim:
-    return product(extent(axis) for axis in nest.axes if axis not in serial)
+def map_threads(program: Program) -> Program:
+    mapper = _Mapper(program.body)
+    body = mapper.on_grid(program.body)
+    return replace(program, body=body, setup=tuple(replace(nest, plan=ThreadMapping()) for nest in mapper.packer.setup))
 
 
-def parts_for(nest: Nest, most: int, fewest_terms: int) -> int:
-    longest = max((estimate(extent(counter)) for counter in counters_of(nest)), default=1)
-    parts = 1
-    while parts * 2 <= min(most, WARP, longest // fewest_terms):
-        parts *= 2
-    return parts
+class _Mapper:
+    def __init__(self, body: Block):
+        self.packer, self.scopes = Packer(), allocation_scopes(body)
+        stops = (s.stop.symbols for s in walk(body) if isinstance(s, While))
+        totals = (s.total for s in walk(body) if isinstance(s, TileLoop) and not s.parallel)
+        self.lengths = symbols(*totals).union(*stops)
+
+    def on_grid(self, block: Block) -> Block:
+        return tuple(map(self._on_grid, block))
+
+    def _on_grid(self, statement: Statement) -> Statement:
+        if isinstance(statement, TileLoop):
+            return statement if statement.plan == WHOLE_GRID else self._tile(statement)
+        if not isinstance(statement, Nest):
+            return statement.with_bodies(self.on_grid)
+        rows = _reuse_axes(statement)
+        axes = (*rows, *(axis for axis in statement.axes if axis not in rows))
+        narrow = (_reads_rows(statement) and not rows) or statement.trips < GPU.warp
+        most, fewest_terms = (GPU.warp, 2) if narrow else (_MOST_PARTS if rows else 1, _FEWEST_TERMS)
+        parts = parts_for(statement, most, fewest_terms)
+        nest = self._packed(replace(statement, axes=axes, plan=ThreadMapping(parts, statement.serial or ())))
+        return _register_tiled(nest, max(rows, key=self._likely_length)) if rows and not narrow else nest
+
+    def _likely_length(self, axis: Symbol) -> int:
+        """A size that no loop runs over may be a batch of one."""
+        size = extent(axis)
+        return size if isinstance(size, int) else 1 if self.lengths.isdisjoint(size.symbols) else estimate(size)
+
+    def _packed(self, nest: Nest) -> Nest:
+        return self.packer.packed(nest, partial(_reading_order, nest))
+
+    def _tile(self, tile: TileLoop) -> Statement:
+        if chain(tile)[-1].plan == ONE_THREAD:
+            return replace(tile, plan=ONE_THREAD)
+        planner = GroupPlanner(tile, self.scopes)
+        usual = self._laid_out(tile, planner.layout())
+        if (condition := planner.one_block_is_faster()) is FALSE:
+            return usual
+        own = {buffer: replace(buffer) for buffer in planner.private}
+        return Branch(condition, redirect([self._laid_out(tile, planner.one_block())], own), (usual,))
+
+    def _laid_out(self, tile: TileLoop, layout: Layout) -> TileLoop:
+        def planned(statement: Statement) -> Statement:
+            if isinstance(statement, Nest) and statement in layout.plans:
+                return self._packed(replace(statement, plan=layout.plans[statement]))
+            if isinstance(statement, TileLoop) and statement.parallel and chain(statement)[-1].plan == ONE_THREAD:
+                return replace(statement, plan=ONE_THREAD)
+            return statement.with_bodies(lambda block: map(planned, block))
+
+        return replace(tile.with_bodies(lambda block: map(planned, block)), plan=layout.group)
 
 
-def block_nests(block: Block) -> Iterator[Nest]:
-    """The nests that a whole block works on."""
-    for statement in block:
-        if isinstance(statement, Nest):
-            yield statement
-        elif getattr(statement, "plan", None) != ONE_THREAD:
-            for inner in statement.bodies:
-                yield from block_nests(inner)
+def _reads_rows(nest: Nest) -> bool:
+    """Whether its reductions run along memory, other than through weights."""
+    loads = [load for load in nest.loads if not is_packable(load)]
+    return any(stride_of(address_of(load), counter) == 1 for load in loads for counter in counters_of(nest))
 
 
-class Kept(NamedTuple):
-    """Equal for loads that put the same weights into the same threads."""
-
-    load: Expr
-    sizes: Shape
-    parts: int
-    divided: bool
-    vector: int
-    length: int  # in each thread
-
-
-def counter_of(nest: Nest, load: Expr) -> Symbol | None:
-    return next(iter(counters_of(nest) & load.symbols), None)
+def _reading_order(nest: Nest, load: Expr) -> list[Digit] | None:
+    """Neighbouring threads read neighbouring weights."""
+    counters = [*dict.fromkeys(reduction.data[1] for reduction in nest.reductions if reduction.data[1] in load.symbols)]
+    axes = [axis for axis in nest.axes if axis in load.symbols]
+    plan = nest.plan_as(ThreadMapping)
+    if load in plan.resident or len(counters) != 1 or not axes:
+        return None
+    outer = sorted(load.symbols - {*axes, *counters}, key=lambda symbol: symbol.key)
+    high, low = split(counters[0], plan.parts)
+    return [*map(whole, outer), high, *map(whole, axes), *[low] * (plan.parts > 1)]
 
 
-def kept(nest: Nest, plan: Spread, load: Expr) -> Kept:
-    counter = counter_of(nest, load)
-    axes = [axis for axis in (*nest.axes, counter) if axis and axis not in plan.serial]
-    canonical = scalar.substitute(load, {axis: _numbered(position).dim for position, axis in enumerate(axes)})
-    vector, length = (plan.vector, estimate(ceildiv(extent(counter), plan.parts))) if counter else (0, 1)
-    return Kept(canonical, tuple(map(extent, axes)), plan.parts, plan.divided, vector, length)
+def _reuse_axes(nest: Nest) -> list[Symbol]:
+    """Those along which the weights of a matrix product repeat."""
+    weights = [load for reduction in nest.reductions for load in weights_in(reduction)]
+    rows = [axis for axis in nest.axes if all(axis not in load.symbols for load in weights)]
+    return rows if len(rows) < len(nest.axes) else []
 
 
-@cache
-def _numbered(_: int) -> Symbol:
-    return Symbol()
+def _register_tiled(nest: Nest, row: Symbol) -> Nest:
+    """Each thread takes several rows and columns, to use each load more than once. The last row fills up the rest."""
+    column = nest.axes[-1]
+    stride = exact_quotient(extent(column), _COLUMNS) if len(nest.reductions) == 1 and nest.serial is None else None
+    count = max(_ROWS * (1 if stride else 2) // len(nest.reductions), 1)
+    outer = Symbol("i", limit=ceildiv(extent(row), count))
+    nest = _unrolled(nest, row, outer, [minimum(outer.dim * count + i, extent(row) - 1) for i in range(count)])
+    if not stride:
+        return nest
+    outer = Symbol("i", limit=stride)
+    return _unrolled(nest, column, outer, [outer.dim + stride * i for i in range(_COLUMNS)])
+
+
+def _unrolled(nest: Nest, old: Symbol, new: Symbol, places: list[Dim]) -> Nest:
+    copies = [nest.substituted({old: place}) for place in places]
+    targets, values = sum((copy.targets for copy in copies), ()), sum((copy.values for copy in copies), ())
+    return replace(nest, axes=tuple(new if axis is old else axis for axis in nest.axes), targets=targets, values=values)

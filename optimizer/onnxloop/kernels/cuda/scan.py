@@ -12,10 +12,11 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from onnxloop.analysis.machine import GPU
 from onnxloop.graph import scalar
 from onnxloop.graph.scalar import FLOAT32, FLOAT64, TRUE, Expr, apply, index, select
-from onnxloop.graph.symbolic import Shape, Symbol, ceildiv, minimum, product
-from onnxloop.kernels.cuda.blocking import ONE_THREAD, WHOLE_GRID, chain
+from onnxloop.graph.symbolic import Shape, Symbol, ceildiv, minimum
+from onnxloop.kernels.cuda.ir import ONE_THREAD, WHOLE_GRID, chain, positions, tile_indices
 from onnxloop.kernels.ir import (
     Block,
     Branch,
@@ -31,10 +32,10 @@ from onnxloop.kernels.ir import (
     redirect,
     span,
 )
+from onnxloop.kernels.transforms.tiling import allocation_scopes
 
 _CHUNKS = 32
 _FEWEST_STEPS = 256
-_MOST_CHANNELS = 8192  # more fill the card without chunks
 
 
 class _Update(NamedTuple):
@@ -47,8 +48,9 @@ class _Update(NamedTuple):
     offset: Expr
 
 
-def with_scans(body: Block, homes: dict[Buffer, TileLoop | None]) -> Block:
-    return tuple(_scanned(s, homes) or s if isinstance(s, TileLoop) else s for s in body)
+def chunk_scans(body: Block) -> Block:
+    scopes = allocation_scopes(body)
+    return tuple(_scanned(s, scopes) or s if isinstance(s, TileLoop) else s for s in body)
 
 
 def _linear(expr: Expr, state: Expr) -> tuple[Expr | None, Expr | None] | None:
@@ -93,14 +95,14 @@ def _updates(steps: While, private: list[Buffer]) -> list[_Update]:
     return updates
 
 
-def _scanned(tile: TileLoop, homes: dict[Buffer, TileLoop | None]) -> Statement | None:
+def _scanned(tile: TileLoop, scopes: dict[Buffer, TileLoop | None]) -> Statement | None:
     tiles = chain(tile)
-    body, private = tiles[-1].body, [buffer for buffer, home in homes.items() if home in tiles]
+    body, private = tiles[-1].body, [buffer for buffer, scope in scopes.items() if scope in tiles]
     loops = [statement for statement in body if isinstance(statement, While)]
     if tiles[-1].plan != ONE_THREAD or len(loops) != 1 or loops[0].count or loops[0].loads or tile.checks:
         return None
-    (steps,), channels = loops, product(extent(inner.index) for inner in tiles)
-    worth = (index(steps.stop.data) >= _FEWEST_STEPS) & (index(channels) <= _MOST_CHANNELS)
+    (steps,), channels = loops, positions(tile_indices(tile))
+    worth = (index(steps.stop.data) >= _FEWEST_STEPS) & (index(channels) <= GPU.saturating_threads)
     before, after = body[: body.index(steps)], body[body.index(steps) + 1 :]
     handed_on = any(
         b.role is not Role.STATE and b in s.buffers for s in before + after for b in steps.buffers if b in private
@@ -109,14 +111,14 @@ def _scanned(tile: TileLoop, homes: dict[Buffer, TileLoop | None]) -> Statement 
     if worth is scalar.FALSE or handed_on or rereads or not (updates := _updates(steps, private)):
         return None
     passes = _Passes(tiles, steps, private, updates)
-    whole = TileLoop(Symbol("piece", limit=1), 1, 1, None, passes.build(before, after), True, WHOLE_GRID)
+    whole = TileLoop(Symbol("tile", limit=1), 1, 1, None, passes.build(before, after), True, WHOLE_GRID)
     return whole if worth is TRUE else Branch(worth, (whole,), (tile,))
 
 
 class _Passes:
     def __init__(self, tiles: list[TileLoop], steps: While, private: list[Buffer], updates: list[_Update]):
         self.tiles, self.steps, self.private, self.updates = tiles, steps, private, updates
-        self.chunk = Symbol("piece", limit=_CHUNKS)
+        self.chunk = Symbol("chunk", limit=_CHUNKS)
 
     def build(self, before: Block, after: Block) -> Block:
         states = [buffer_of(update.target) for update in self.updates]

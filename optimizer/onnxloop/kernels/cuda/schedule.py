@@ -1,134 +1,33 @@
 """All decisions for a GPU, made before any text is written."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
-from onnxloop.graph.scalar import FALSE, Expr
-from onnxloop.graph.symbolic import Dim, Symbol, ceildiv, estimate, exact_quotient, minimum, stride_of
-from onnxloop.kernels.cost import counters_of, weights_in
-from onnxloop.kernels.cuda.blocking import ONE_THREAD, WHOLE_GRID, block_for_gpu, chain
-from onnxloop.kernels.cuda.mapping import WARP, Spread, parts_for
-from onnxloop.kernels.cuda.scan import with_scans
-from onnxloop.kernels.cuda.staging import with_staging
-from onnxloop.kernels.cuda.teams import Layout, Piece
-from onnxloop.kernels.ir import (
-    Block,
-    Branch,
-    Buffer,
-    Nest,
-    Program,
-    Statement,
-    TileLoop,
-    While,
-    address_of,
-    extent,
-    redirect,
-    walk,
-)
-from onnxloop.kernels.transforms.packing import Digit, Packer, is_packable, split, whole
-from onnxloop.kernels.transforms.tiling import allocation_scopes
-
-# What each thread takes of a product outside loops.
-_ROWS, _COLUMNS = 4, 4
-_FEWEST_TERMS = 16
-_MOST_PARTS = 8
+from onnxloop.kernels.cuda.all_gather import lower_all_gathers
+from onnxloop.kernels.cuda.allocation import allocate
+from onnxloop.kernels.cuda.barriers import place_barriers
+from onnxloop.kernels.cuda.launches import Launch, outline_launches
+from onnxloop.kernels.cuda.mapping import map_threads
+from onnxloop.kernels.cuda.residents import preload_weights
+from onnxloop.kernels.cuda.scan import chunk_scans
+from onnxloop.kernels.cuda.staging import stage_inputs
+from onnxloop.kernels.cuda.tiling import tile_loops
+from onnxloop.kernels.cuda.unrolling import unroll
+from onnxloop.kernels.ir import Program, Statement
+from onnxloop.kernels.trace import UNTRACED, Trace
 
 
-def schedule(program: Program) -> Program:
-    body, packer = block_for_gpu(program.body), Packer()
-    body = with_staging(with_scans(body, allocation_scopes(body)))
-    stops = (steps.stop.symbols for steps in walk(program.body) if isinstance(steps, While))
-    planner = _Planner(packer, allocation_scopes(body), frozenset().union(*stops))
-    return replace(
-        program, body=planner.on_grid(body), setup=tuple(replace(nest, plan=Spread()) for nest in packer.setup)
-    )
+def schedule(program: Program, trace: Trace = UNTRACED) -> Program:
+    program = trace.run(program, tile_loops=tile_loops, chunk_scans=chunk_scans, stage_inputs=stage_inputs)
+    for step in (map_threads, outline_launches, allocate):
+        program = trace.record(step.__name__, step(program))
+    for change in (unroll, preload_weights, place_barriers, lower_all_gathers):
+        program = trace.record(change.__name__, _with_launches(program, change))
+    return program
 
 
-class _Planner:
-    def __init__(self, packer: Packer, home: dict[Buffer, TileLoop | None], lengths: frozenset[Symbol]):
-        self.packer, self.home, self.lengths = packer, home, lengths
+def _with_launches(program: Program, change: Callable[[Launch], Launch]) -> Program:
+    def visit(statement: Statement) -> Statement:
+        return change(statement) if isinstance(statement, Launch) else statement.with_bodies(lambda b: map(visit, b))
 
-    def on_grid(self, block: Block) -> Block:
-        return tuple(map(self._on_grid, block))
-
-    def _on_grid(self, statement: Statement) -> Statement:
-        if isinstance(statement, TileLoop):
-            return statement if statement.plan == WHOLE_GRID else self._tile(statement)
-        if not isinstance(statement, Nest):
-            return statement.with_bodies(self.on_grid)
-        rows = _reuse_axes(statement)
-        axes = (*rows, *(axis for axis in statement.axes if axis not in rows))
-        narrow = (_reads_rows(statement) and not rows) or statement.trips < WARP
-        most, fewest_terms = (WARP, 2) if narrow else (_MOST_PARTS if rows else 1, _FEWEST_TERMS)
-        parts = parts_for(statement, most, fewest_terms)
-        nest = self._packed(replace(statement, axes=axes, plan=Spread(parts, statement.serial or ())))
-        return _register_tiled(nest, max(rows, key=self._likely_length)) if rows and not narrow else nest
-
-    def _likely_length(self, axis: Symbol) -> int:
-        """A size that no loop runs over may be a batch of one."""
-        size = extent(axis)
-        return size if isinstance(size, int) else 1 if self.lengths.isdisjoint(size.symbols) else estimate(size)
-
-    def _packed(self, nest: Nest) -> Nest:
-        return self.packer.packed(nest, partial(_reading_order, nest))
-
-    def _tile(self, tile: TileLoop) -> Statement:
-        if chain(tile)[-1].plan == ONE_THREAD:
-            return replace(tile, plan=ONE_THREAD)
-        piece = Piece(tile, self.home)
-        usual = self._laid_out(tile, piece.layout())
-        if (condition := piece.one_block_is_faster()) is FALSE:
-            return usual
-        own = {buffer: replace(buffer) for buffer in piece.private}
-        return Branch(condition, redirect([self._laid_out(tile, piece.one_block())], own), (usual,))
-
-    def _laid_out(self, tile: TileLoop, layout: Layout) -> TileLoop:
-        def planned(statement: Statement) -> Statement:
-            if isinstance(statement, Nest) and statement in layout.plans:
-                return self._packed(replace(statement, plan=layout.plans[statement]))
-            return statement.with_bodies(lambda block: map(planned, block))
-
-        return replace(tile.with_bodies(lambda block: map(planned, block)), plan=layout.team)
-
-
-def _reads_rows(nest: Nest) -> bool:
-    """Whether its reductions run along memory, other than through weights."""
-    loads = [load for load in nest.loads if not is_packable(load)]
-    return any(stride_of(address_of(load), counter) == 1 for load in loads for counter in counters_of(nest))
-
-
-def _reading_order(nest: Nest, load: Expr) -> list[Digit] | None:
-    """Neighbouring threads read neighbouring weights."""
-    counters = [*dict.fromkeys(reduction.data[1] for reduction in nest.reductions if reduction.data[1] in load.symbols)]
-    axes = [axis for axis in nest.axes if axis in load.symbols]
-    if load in nest.plan_as(Spread).resident or len(counters) != 1 or not axes:
-        return None
-    outer = sorted(load.symbols - {*axes, *counters}, key=lambda symbol: symbol.key)
-    high, low = split(counters[0], nest.plan_as(Spread).parts)
-    return [*map(whole, outer), high, *map(whole, axes), *[low] * (nest.plan_as(Spread).parts > 1)]
-
-
-def _reuse_axes(nest: Nest) -> list[Symbol]:
-    """Those along which the weights of a matrix product repeat."""
-    weights = [load for reduction in nest.reductions for load in weights_in(reduction)]
-    rows = [axis for axis in nest.axes if all(axis not in load.symbols for load in weights)]
-    return rows if len(rows) < len(nest.axes) else []
-
-
-def _register_tiled(nest: Nest, row: Symbol) -> Nest:
-    """Each thread takes several rows and columns, to use each load more than once. The last row fills up the rest."""
-    column = nest.axes[-1]
-    stride = exact_quotient(extent(column), _COLUMNS) if len(nest.reductions) == 1 and nest.serial is None else None
-    count = max(_ROWS * (1 if stride else 2) // len(nest.reductions), 1)
-    group = Symbol("i", limit=ceildiv(extent(row), count))
-    nest = _unrolled(nest, row, group, [minimum(group.dim * count + i, extent(row) - 1) for i in range(count)])
-    if not stride:
-        return nest
-    group = Symbol("i", limit=stride)
-    return _unrolled(nest, column, group, [group.dim + stride * i for i in range(_COLUMNS)])
-
-
-def _unrolled(nest: Nest, old: Symbol, new: Symbol, places: list[Dim]) -> Nest:
-    copies = [nest.substituted({old: place}) for place in places]
-    targets, values = sum((copy.targets for copy in copies), ()), sum((copy.values for copy in copies), ())
-    return replace(nest, axes=tuple(new if axis is old else axis for axis in nest.axes), targets=targets, values=values)
+    return replace(program, setup=tuple(map(visit, program.setup)), body=tuple(map(visit, program.body)))

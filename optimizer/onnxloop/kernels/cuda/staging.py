@@ -1,26 +1,24 @@
 """Fetches the inputs of a loop's steps before they are needed: a load from far away takes longer than most steps."""
 
+from onnxloop.analysis.machine import GPU
 from onnxloop.graph import scalar
 from onnxloop.graph.scalar import Expr, index
 from onnxloop.graph.symbolic import Dim, Shape, Symbol, at_most, ceildiv, estimate, floordiv, maximum, minimum, product
 from onnxloop.kernels.cost import counters_of, work
-from onnxloop.kernels.cuda.blocking import ONE_THREAD, WHOLE_GRID
+from onnxloop.kernels.cuda.ir import ONE_THREAD, WHOLE_GRID
 from onnxloop.kernels.ir import Block, Branch, Buffer, Check, Nest, Statement, TileLoop, While, buffer_of, extent, span
 
-_SHARED_ELEMENTS = 4096
 _SHARED_STEPS = 64
-_REGISTERS = 72  # for each of two chunks
 _UNROLLED_WORK = 768
-_UNROLLED_STEPS = 16
 
 
-def with_staging(block: Block) -> Block:
+def stage_inputs(block: Block) -> Block:
     def visit(statement: Statement) -> Statement:
         if isinstance(statement, TileLoop) and statement.plan != WHOLE_GRID:
             stage = _in_registers if statement.plan == ONE_THREAD else _in_shared_memory
-            statement = statement.with_bodies(with_staging)
+            statement = statement.with_bodies(stage_inputs)
             return statement.with_bodies(lambda b: (p for s in b for p in (stage(s) if isinstance(s, While) else [s])))
-        return statement.with_bodies(with_staging)
+        return statement.with_bodies(stage_inputs)
 
     return tuple(map(visit, block))
 
@@ -74,10 +72,10 @@ class _Rows:
 def _in_shared_memory(steps: While) -> Block:
     """A barrier ends each phase of a step, so a block cannot hide a load. It waits once for a chunk of steps."""
     rows = _Rows(steps)
-    if not 0 < rows.elements <= _SHARED_ELEMENTS // 4:
+    if not 0 < rows.elements <= GPU.shared_staging_elements // 4:
         return (steps,)
-    total, length = steps.stop.data, min(_SHARED_ELEMENTS // rows.elements, _SHARED_STEPS)
-    chunk, rest = Symbol("piece", limit=ceildiv(total, length)), Symbol("rest", limit=length + 1)
+    total, length = steps.stop.data, min(GPU.shared_staging_elements // rows.elements, _SHARED_STEPS)
+    chunk, rest = Symbol("tile", limit=ceildiv(total, length)), Symbol("rest", limit=length + 1)
     step, buffers, start = Symbol("step", limit=rest.dim), rows.buffers(length), chunk.dim * length
     body = (*rows.fetch(buffers, start, length), While(step, index(rest.dim), rows.step(buffers, start, step.dim)))
     return (TileLoop(chunk, total, length, rest, body, parallel=False),)
@@ -86,9 +84,10 @@ def _in_shared_memory(steps: While) -> Block:
 def _in_registers(steps: While) -> Block:
     """A thread fetches the next chunk of steps while it runs this one, unrolled. What is left runs as it was."""
     rows = _Rows(steps)
-    if not 0 < rows.elements <= _REGISTERS or any(statement.bodies for statement in steps.body):
+    if not 0 < rows.elements <= GPU.prefetch_registers or any(statement.bodies for statement in steps.body):
         return (steps,)
-    length = min(_REGISTERS // rows.elements, _UNROLLED_STEPS, max(_UNROLLED_WORK // estimate(work(steps.body)), 1))
+    unrolled = min(max(_UNROLLED_WORK // estimate(work(steps.body)), 1), GPU.loads_in_flight)
+    length = min(GPU.prefetch_registers // rows.elements, unrolled)
     chunks = floordiv(maximum(steps.stop.data, 0), length)
     chunk, step, now, ahead = Symbol("step"), Symbol("step"), rows.buffers(length), rows.buffers(length)
     fetch, start = rows.fetch(ahead, (chunk.dim + 1) * length, length), chunk.dim * length

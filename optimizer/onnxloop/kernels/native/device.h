@@ -66,22 +66,22 @@ PRIMITIVE void grid_barrier(u64 *arrivals, u64 *passed) {
     __syncthreads();
 }
 
-// The blocks of a team pass results in words that also hold the turn, so a reader needs no fence and no barrier.
-PRIMITIVE void publish(u64 *slot, u32 turn, f32 x) { poke(slot, (u64)turn << 32 | __float_as_uint(x)); }
+// The blocks of a group pass results in epoch-tagged slots, so a reader needs no fence and no barrier.
+PRIMITIVE void publish(u64 *slot, u32 epoch, f32 x) { poke(slot, (u64)epoch << 32 | __float_as_uint(x)); }
 
 // A word that has been asked for. One that is not `wanted` counts as having arrived.
 struct Awaited {
     const u64 *slot;
     u64 word;
-    __device__ Awaited(const u64 *slot, bool wanted, u32 turn) : slot(slot), word(wanted ? peek(slot) : (u64)turn << 32) {}
-    __device__ bool is_stale(u32 turn) const { return (u32)(word >> 32) != turn; }
+    __device__ Awaited(const u64 *slot, bool wanted, u32 epoch) : slot(slot), word(wanted ? peek(slot) : (u64)epoch << 32) {}
+    __device__ bool is_stale(u32 epoch) const { return (u32)(word >> 32) != epoch; }
     __device__ f32 value() const { return __uint_as_float((u32)word); }
 };
 
 // All are asked for again together, so that their delays overlap.
-template <typename... Words> PRIMITIVE void wait_for(u32 turn, Words &...words) {
-    while ((words.is_stale(turn) | ...)) {
+template <typename... Words> PRIMITIVE void wait_for(u32 epoch, Words &...words) {
+    while ((words.is_stale(epoch) | ...)) {
         WAIT();
-        ((words.word = words.is_stale(turn) ? peek(words.slot) : words.word), ...);
+        ((words.word = words.is_stale(epoch) ? peek(words.slot) : words.word), ...);
     }
 }

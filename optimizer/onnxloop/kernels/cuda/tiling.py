@@ -1,17 +1,18 @@
-"""Which part of a GPU runs each piece of a loop: one thread, one block, or a team of blocks."""
+"""Which part of a GPU runs each tile of a loop: one thread, one block, or a group of blocks."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from onnxloop.analysis.machine import GPU
 from onnxloop.graph.symbolic import Symbol, at_most, estimate, product
 from onnxloop.kernels.cost import weight_bytes, work
+from onnxloop.kernels.cuda.ir import ONE_THREAD
 from onnxloop.kernels.ir import (
     Block,
     Branch,
     Buffer,
     Check,
     Nest,
-    Plan,
     Role,
     Statement,
     TileLoop,
@@ -21,32 +22,11 @@ from onnxloop.kernels.ir import (
 )
 from onnxloop.kernels.transforms.tiling import Tiling, allocation_scopes, enclosed, state_axes, tile
 
-_THREAD_ELEMENTS = 400  # of private buffers; most are not live at once
-_THREAD_STATE = 64
-_THREAD_WORK = 1500  # a step
-_BLOCK_STATE = 8192
+_THREAD_ELEMENTS = 400  # of private buffers: more than a thread has registers, since most are not live at once
 
 
-@dataclass(frozen=True)
-class Team(Plan):
-    """What runs one piece of a tile."""
-
-    threads: int
-    blocks: int = 1
-
-
-ONE_THREAD = Team(1)
-WHOLE_GRID = Team(0)
-
-
-def chain(tile: TileLoop) -> list[TileLoop]:
-    """`tile` and the parallel tiles that are all that it holds; their pieces are numbered as one."""
-    inner = tile.body[0]
-    return [tile, *chain(inner)] if len(tile.body) == 1 and isinstance(inner, TileLoop) and inner.parallel else [tile]
-
-
-def block_for_gpu(body: Block) -> Block:
-    """Each loop is cut wherever it is independent. Tiles that fit one thread say so; `schedule` sizes the others."""
+def tile_loops(body: Block) -> Block:
+    """Each loop is tiled wherever it is independent. Tiles that fit one thread say so; the others get blocks later."""
     decided_on_device = {inner for s in walk(body) if isinstance(s, Branch) and s.loads for inner in walk([s])}
     counts = {statement.count for statement in walk(body) if isinstance(statement, While)}
 
@@ -54,32 +34,34 @@ def block_for_gpu(body: Block) -> Block:
         carries = any(buffer.role is Role.STATE for buffer in statement.buffers)
         return carries and isinstance(statement, Nest | While) and counts.isdisjoint(statement.symbols)
 
-    def cuts(block: Block, _: tuple[TileLoop, ...]) -> Iterator[Tiling]:
+    def tilings(block: Block, _: tuple[TileLoop, ...]) -> Iterator[Tiling]:
         for steps in block:
             if isinstance(steps, While) and steps not in decided_on_device:
                 yield from (Tiling(steps, nest, axis, 1, joins) for nest, axis, _ in state_axes(steps))
 
     def whole_loops(block: Block) -> Block:
         for statement in block:
-            if isinstance(statement, While) and _fits_a_team(statement):
+            if isinstance(statement, While) and _fits_a_group(statement):
                 return whole_loops(enclosed(block, statement, joins))
         return tuple(s.with_bodies(whole_loops) if isinstance(s, Branch) and not s.loads else s for s in block)
 
-    body = whole_loops(tile(body, cuts))
+    body = whole_loops(tile(body, tilings))
     return _assigned(body, allocation_scopes(body))
 
 
-def _fits_a_team(steps: While) -> bool:
+def _fits_a_group(steps: While) -> bool:
     """If not, its state is large or of unknown size, and the whole grid works on each step."""
     states = [product(buffer.shape) for buffer in steps.writes if buffer.role is Role.STATE]
-    return at_most(sum(states), _BLOCK_STATE) or any(isinstance(s, Nest) and weight_bytes(s) for s in walk([steps]))
+    return at_most(sum(states), GPU.shared_state_elements) or any(
+        isinstance(s, Nest) and weight_bytes(s) for s in walk([steps])
+    )
 
 
-def _assigned(block: Block, home: dict[Buffer, TileLoop | None]) -> Block:
+def _assigned(block: Block, scopes: dict[Buffer, TileLoop | None]) -> Block:
     def assign(statement: Statement) -> Statement:
         if not isinstance(statement, TileLoop):
             return statement.with_bodies(lambda inner: map(assign, inner))
-        if _fits_a_thread(statement, [buffer for buffer, tile in home.items() if tile in set(walk([statement]))]):
+        if _fits_a_thread(statement, [buffer for buffer, tile in scopes.items() if tile in set(walk([statement]))]):
             return replace(statement, plan=ONE_THREAD)
         return statement.with_bodies(lambda inner: _lone_loops(tuple(map(assign, inner))))
 
@@ -94,9 +76,9 @@ def _fits_a_thread(tile: TileLoop, private: list[Buffer]) -> bool:
     states = {buffer for buffer in private if buffer.role is Role.STATE}
     return (
         at_most(sum(product(buffer.shape) for buffer in private), _THREAD_ELEMENTS)
-        and at_most(sum(product(buffer.shape) for buffer in states), _THREAD_STATE)
-        and all(at_most(work([s]), _THREAD_WORK) for s in inner if isinstance(s, Nest))
-        and all(estimate(work(steps.body)) <= _THREAD_WORK for steps in loops)
+        and at_most(sum(product(buffer.shape) for buffer in states), GPU.state_registers)
+        and all(at_most(work([s]), GPU.thread_step_work) for s in inner if isinstance(s, Nest))
+        and all(estimate(work(steps.body)) <= GPU.thread_step_work for steps in loops)
     )
 
 
@@ -109,7 +91,7 @@ def _lone_loops(block: Block) -> Block:
         narrow = all(isinstance(s, Check | Nest) and not s.counters for s in statement.body)
         reduces = any(isinstance(s, Nest) and s.reductions for s in statement.body)
         others = buffers_in(other for other in block if other is not statement)
-        tile = TileLoop(Symbol("piece", limit=1), 1, 1, None, (statement,), True, ONE_THREAD)
+        tile = TileLoop(Symbol("tile", limit=1), 1, 1, None, (statement,), True, ONE_THREAD)
         private = [buffer for buffer in statement.writes if buffer.is_scratch and buffer not in others]
         return tile if narrow and not reduces and _fits_a_thread(tile, private) else statement
 

@@ -1,0 +1,147 @@
+"""Splits a program between host and device: the host keeps the tests of sizes, and all else moves into launches."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import groupby
+
+from onnxloop.analysis.machine import GPU
+from onnxloop.graph.symbolic import Dim, Shape, Symbol, ceildiv, maximum, minimum, symbols
+from onnxloop.kernels.cuda.ir import (
+    ONE_THREAD,
+    WHOLE_GRID,
+    BlockGroup,
+    DistributedCheck,
+    ExitIfFailed,
+    Level,
+    ReportCount,
+    ReportFailure,
+    ThreadMapping,
+    expand,
+    level_inside,
+    positions,
+    tile_indices,
+    with_levels,
+)
+from onnxloop.kernels.cuda.races import is_barrier, races, races_between_blocks
+from onnxloop.kernels.ir import Block, Branch, Buffer, Check, Nest, Program, Statement, TileLoop, While, walk
+
+_GRID_THREADS, _TILE_THREADS = 256, 64  # of a block; smaller ones bring a few tiles to more multiprocessors
+
+
+@dataclass(frozen=True, eq=False)
+class Launch(Statement):
+    """Runs `body` on the device. It strides over its work, so it may get fewer `blocks` than it asks for."""
+
+    body: Block
+    threads: int
+    blocks: Dim
+    arguments: tuple[Buffer, ...] = ()  # the buffers in global memory, once the others are allocated
+    restrict: bool = False  # no thread reads what another writes, so the compiler may reorder accesses
+    synchronized: bool = False  # its barriers are in place
+    _bodies = ("body",)
+
+    @property
+    def sizes(self) -> Shape:
+        return (self.blocks,)
+
+    @property
+    def defines(self) -> tuple[Symbol, ...]:
+        return tuple(statement.count for statement in walk(self.body) if isinstance(statement, ReportCount))
+
+    @property
+    def group(self) -> BlockGroup | None:
+        """What runs each tile, if the launch is one loop of such tiles."""
+        last = self.body[-1]
+        return last.plan if isinstance(last, TileLoop) and isinstance(last.plan, BlockGroup) else None
+
+    @property
+    def has_grid_barrier(self) -> bool:
+        return any(is_barrier(statement) and level is Level.GRID for statement, level in with_levels(self.body))
+
+    def violations(self) -> Iterator[str]:
+        if any(isinstance(s, Nest) and not s.plan and level is not Level.THREAD for s, level in with_levels(self.body)):
+            yield "a nest has no thread mapping"
+        if self.synchronized:
+            yield from races(self.body)
+        if self.group and self.group.blocks > 1 and isinstance(tile := self.body[-1], TileLoop):
+            yield from races_between_blocks(tile, set(self.arguments))
+
+
+def outline_launches(program: Program) -> Program:
+    return replace(program, setup=_outlined(program.setup, program), body=_outlined(program.body, program))
+
+
+def _on_host(statement: Statement) -> bool:
+    return isinstance(statement, Branch | Check) and not statement.loads
+
+
+def _outlined(block: Block, program: Program) -> Block:
+    """Neighbours that are not tiled share a launch, until the host needs to know how often a loop ran."""
+    counts: set[Symbol] = set()
+
+    def launch_of(statement: Statement) -> object:
+        known = len(counts)
+        counts.update(count for inner in walk([statement]) for count in inner.defines)
+        return statement if isinstance(statement, TileLoop) or _on_host(statement) else known
+
+    def outlined(first: Statement, *others: Statement) -> Statement:
+        if _on_host(first):
+            return first.with_bodies(lambda body: _outlined(body, program))
+        whole_grid = isinstance(first, TileLoop) and first.plan == WHOLE_GRID
+        return _launch(first.bodies[0] if whole_grid else (first, *others), program)
+
+    return tuple(outlined(*neighbours) for _, neighbours in groupby(block, launch_of))
+
+
+def _launch(block: Block, program: Program) -> Launch:
+    body, first = _with_exits(_with_counts(block, program)), block[0]
+    if isinstance(first, TileLoop) and isinstance(group := first.plan, BlockGroup):
+        groups = minimum(positions(tile_indices(first)), GPU.grid_blocks // group.blocks)
+        return Launch(body, group.threads, groups * group.blocks)
+    busy = reduce(maximum, [1, *(_busy_threads(s) for s, level in with_levels(block) if level is Level.GRID)])
+    threads = _TILE_THREADS if isinstance(first, TileLoop) else _GRID_THREADS
+    return Launch(body, threads, ceildiv(busy, threads), restrict=isinstance(first, TileLoop) and len(block) == 1)
+
+
+def _busy_threads(statement: Statement) -> Dim:
+    match statement:
+        case Nest(axes, plan=ThreadMapping(parts, serial)):
+            return positions(axes, serial) * parts
+        case Check(axes):
+            return positions(axes)
+        case TileLoop(plan=plan) if plan == ONE_THREAD:
+            return positions(tile_indices(statement))
+    return 1
+
+
+def _with_counts(block: Block, program: Program) -> Block:
+    """The host learns how often a loop ran if an output's size or another launch depends on that."""
+    inside = set(walk(block))
+
+    def is_needed(count: Symbol) -> bool:
+        in_outputs = any(count in symbols(*output.shape) for output in program.outputs)
+        return in_outputs or any(count in other.symbols for other in walk(program.body) if other not in inside)
+
+    def reported(statement: Statement, _: Level) -> Block:
+        count = statement.count if isinstance(statement, While) else None
+        return (statement, ReportCount(count)) if count and is_needed(count) else (statement,)
+
+    return expand(block, reported)
+
+
+def _with_exits(block: Block) -> Block:
+    """No thread goes on after a failed check, since later positions may rely on it."""
+
+    def stopped(statement: Statement, level: Level) -> Block:
+        if level is Level.THREAD:  # it leaves its tile by itself
+            return (statement,)
+        if not isinstance(statement, Check):
+            stops = statement.checks and level_inside(statement, level) is Level.THREAD
+            return (statement, ExitIfFailed(level)) if stops else (statement,)
+        if level is Level.BLOCK and not statement.axes and not statement.loads:  # all come to the same verdict
+            return statement, ExitIfFailed(Level.THREAD)
+        return DistributedCheck(statement.axes, statement.holds, statement.message), ExitIfFailed(level)
+
+    *body, last = expand(block, stopped)
+    return (*body, ReportFailure() if isinstance(last, ExitIfFailed) else last)

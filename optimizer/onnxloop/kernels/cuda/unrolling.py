@@ -1,0 +1,56 @@
+"""Shapes the loops that each thread runs by itself: over its terms of a reduction, over short axes, and over steps."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from onnxloop.analysis.machine import GPU
+from onnxloop.graph import scalar
+from onnxloop.graph.scalar import Expr
+from onnxloop.graph.symbolic import Symbol, estimate
+from onnxloop.kernels.cost import work
+from onnxloop.kernels.cuda.ir import DistributedCheck, Level, ReductionLoop, ThreadMapping, Unroll, expand
+from onnxloop.kernels.cuda.launches import Launch
+from onnxloop.kernels.ir import Check, Nest, Statement, While, extent
+from onnxloop.kernels.reductions import phases
+
+_SHORT = 96  # iterations that are unrolled in full
+_UNKNOWN_LENGTH_FACTOR = 4
+_UNROLLED_WORK = 512  # of the steps whose loads are in flight at once
+
+
+def unroll(launch: Launch) -> Launch:
+    return replace(launch, body=expand(launch.body, _unrolled))
+
+
+def _unrolled(statement: Statement, level: Level) -> Iterator[Statement]:
+    axes: tuple[Symbol, ...] = ()
+    shared: list[Expr] = []  # the reductions that threads share
+    if isinstance(statement, While):
+        ahead = _UNROLLED_WORK // max(estimate(work(statement.body)), 1) if level is Level.THREAD else 1
+        yield Unroll(statement.counter, min(max(ahead, 1), GPU.loads_in_flight))
+    elif isinstance(statement, Nest) and isinstance(plan := statement.plan, ThreadMapping):
+        loops = tuple(_loop(phase, plan) for phase in phases(statement))
+        axes, shared = plan.serial, [reduction for phase in phases(statement) for reduction in phase]
+        statement = replace(statement, plan=replace(plan, loops=loops))
+    elif isinstance(statement, Nest | Check) and not isinstance(statement, DistributedCheck):
+        axes = statement.axes
+    counters = (expr.data[1] for expr in scalar.walk(*statement.exprs) if expr.op == "reduce" and expr not in shared)
+    for axis in dict.fromkeys([*axes, *counters]):
+        if isinstance(axis.limit, int) and axis.limit <= _SHORT:
+            yield Unroll(axis)
+    yield statement
+
+
+def _loop(phase: list[Expr], plan: ThreadMapping) -> ReductionLoop:
+    """Registers cannot be indexed at run time, so a loop over resident weights is unrolled in full."""
+    counters = tuple(dict.fromkeys(reduction.data[1] for reduction in phase))
+    if not isinstance(terms := extent(counters[0]), int):
+        return ReductionLoop(counters, unroll=_UNKNOWN_LENGTH_FACTOR)
+    in_full = terms <= _SHORT * plan.parts or any(not load.symbols.isdisjoint(counters) for load in plan.resident)
+    return ReductionLoop(
+        counters,
+        vector=1 if terms % plan.parts else math.gcd(plan.vector, terms // plan.parts),
+        accumulators=plan.accumulators if terms >= 2 * plan.accumulators * plan.parts else 1,
+        unroll=None if in_full else GPU.loads_in_flight,
+    )
