@@ -1,15 +1,15 @@
 """The commands as Python functions. Each takes a path or a ModelProto, and writes files only if given `output`."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar, Unpack
+from typing import Unpack
 
 import onnx_graphsurgeon as gs
 from onnx import ModelProto
 
 from onnxloop import options as keywords
 from onnxloop.driver.bisection import Build
+from onnxloop.driver.choice import Choice, on_best_device
 from onnxloop.driver.job import Job, Model, pass_summaries
 from onnxloop.driver.specialize import specialize
 from onnxloop.driver.wrapping import wrap_model
@@ -18,18 +18,14 @@ from onnxloop.graph.protos import name_nodes, names_of
 from onnxloop.integrations import surgeon
 from onnxloop.integrations.triton import model_config
 from onnxloop.io.files import FilePath, read_bytes, write_texts
-from onnxloop.options import require_known, split_names
-from onnxloop.passes.journal import DEVICES
+from onnxloop.options import split_names
 from onnxloop.passes.prepare import KERNEL_DOMAIN
 from onnxloop.provider.placement import place, replayable
-from onnxloop.record import Device, Result, Summary
+from onnxloop.record import Result, Summary
 from onnxloop.report.loops import loops_of
-from onnxloop.runtime.devices import require_cuda
 from onnxloop.runtime.prepared import Package, Prepared
 from onnxloop.verify.check import Checker
 from onnxloop.verify.runner import RunError
-
-T = TypeVar("T")
 
 RUN_TIMING_SECONDS = 1.0
 
@@ -81,14 +77,20 @@ def prepare(model: Model, **options: Unpack[keywords.Prepare]) -> Prepared:
             raise OnnxloopError("threads must be at least 0")
         original = job.read(model)
 
-        def prepare_on(device: Device) -> Prepared:
-            result, build = Result("prepare", original, Summary.of(original)), _as_built(original, library)
-            if not (options.get("as_is") or library):
-                result, build = job.rewrite(original, device=device.name)
-            package = Package.of(build.model, build.library, build.suffix)
-            return Prepared(package, device, threads, _replays(build, device), result.check, result.left_out)
+        def build_for(device: str) -> tuple[Result, Build]:
+            if options.get("as_is") or library:
+                return Result("prepare", original, Summary.of(original)), _as_built(original, library)
+            return job.rewrite(original, device=device)
 
-        return _on_device(options.get("device"), prepare_on)
+        def load(choice: Choice) -> Prepared:
+            build, result = choice.build, choice.result
+            package = replace(Package.of(build.model, build.library, build.suffix), by_copy=choice.by_copy)
+            return Prepared(package, choice.device, threads, _replays(choice), result.check, result.left_out)
+
+        def checker_on(device: str) -> Checker:
+            return Checker(original, job.sample, library, threads, device)
+
+        return on_best_device(options.get("device"), build_for, checker_on, load)
 
 
 def run(model: Model, **options: Unpack[keywords.Run]) -> Result:
@@ -111,16 +113,20 @@ def run(model: Model, **options: Unpack[keywords.Run]) -> Result:
         compiles = not (options.get("as_is") or library or against is not None)
         compares = compiles or against is not None
 
-        def run_on(device: Device) -> Result:
-            result, build = Result("run", subject, Summary.of(subject)), _as_built(subject, library)
+        def build_for(device: str) -> tuple[Result, Build]:
             if compiles:
-                result, build = job.rewrite(subject, device=device.name)
-            result = replace(result, before=Summary.of(reference) if compares else None, device=device)
-            with Checker(reference, job.sample, None if compares else library, threads, device.name) as checker:
+                return job.rewrite(subject, device=device)
+            return Result("run", subject, Summary.of(subject)), _as_built(subject, library)
+
+        def checker_on(device: str) -> Checker:
+            return Checker(reference, job.sample, None if compares else library, threads, device)
+
+        def measure(choice: Choice) -> Result:
+            build = choice.build
+            result = replace(choice.result, before=Summary.of(reference) if compares else None, device=choice.device)
+            with checker_on(choice.opened_on) as checker:
                 job.progress("Running")
-                program = replace(
-                    checker.stage(build.model, build.library, build.suffix), replay=_replays(build, device)
-                )
+                program = replace(checker.stage(build.model, build.library, build.suffix), replay=_replays(choice))
                 if compares:
                     result.check = checker.compare(program)
                 try:
@@ -130,7 +136,7 @@ def run(model: Model, **options: Unpack[keywords.Run]) -> Result:
                         raise OnnxloopError(str(error)) from error
             return result
 
-        return job.deliver(_on_device(options.get("device"), run_on))
+        return job.deliver(on_best_device(options.get("device"), build_for, checker_on, measure))
 
 
 def wrap(model: Model, output: FilePath | None = None, **options: Unpack[keywords.Wrap]) -> Result:
@@ -187,21 +193,6 @@ def _as_built(model: ModelProto, library: Path | None) -> Build:
     return Build(model, read_bytes(library), library.suffix, capturable=False)
 
 
-def _replays(build: Build, device: Device) -> bool:
-    return device.name == "cuda" and replayable(build.model, KERNEL_DOMAIN if build.capturable else None)
-
-
-def _on_device(name: str | None, work: Callable[[Device], T]) -> T:
-    """Only the default falls back to the CPU, and it records why."""
-    if name is not None:
-        require_known("--device", [name], DEVICES)
-    reason = ""
-    if name != "cpu":
-        try:
-            require_cuda()
-            return work(Device("cuda"))
-        except OnnxloopError as error:
-            if name:
-                raise
-            reason = str(error)
-    return work(Device("cpu", reason))
+def _replays(choice: Choice) -> bool:
+    build = choice.build
+    return choice.opened_on == "cuda" and replayable(build.model, KERNEL_DOMAIN if build.capturable else None)

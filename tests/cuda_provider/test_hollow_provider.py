@@ -208,6 +208,21 @@ def test_a_kernel_that_the_card_cannot_run_is_placed_on_the_cpu(call, tmp_path, 
     assert_close(outputs, session(model).run(None, feed))
 
 
+def prepared_on_an_old_driver():
+    facts = (ctypes.c_int * 5).in_dll(ctypes.CDLL("libcuda.so.1"), "card")
+    model = loop("(float[3] h) => (float[3] y)", ["float[3] s = h -> t -> y"], "t = Sin(s)", n=9)
+    usual, facts[-1] = facts[-1], 12080
+    prepared = onnxloop.prepare(model, check=False)
+    facts[-1] = usual
+    assert_close(prepared({"h": normal(3)}), session(model).run(None, {"h": normal(3)}))
+    return prepared.reason, prepared.replays
+
+
+def test_prepare_says_why_its_kernels_are_on_the_cpu(call):
+    pytest.importorskip("nvidia.cu13")
+    assert call(prepared_on_an_old_driver) == ("the kernels need NVIDIA driver 580 or later, and run on the CPU", False)
+
+
 def replays(text):
     return onnxloop.prepare(parse(text), as_is=True).replays
 

@@ -42,7 +42,8 @@ def prepared():
 
 @pytest.fixture
 def no_cuda(monkeypatch):
-    monkeypatch.setattr(devices, "_obstacle", lambda: "there is no NVIDIA driver")
+    for obstacle in ("_obstacle", "_driver_obstacle"):
+        monkeypatch.setattr(devices, obstacle, lambda: "there is no NVIDIA driver")
 
 
 def test_it_is_compiled_checked_and_right(prepared):

@@ -22,9 +22,13 @@ def require_cuda() -> None:
 
 
 def require_card() -> None:
-    """All that CUDA kernels need."""
-    if obstacle := _driver_obstacle() or _card_obstacle():
+    if obstacle := kernel_obstacle():
         raise OnnxloopError(f"CUDA is unavailable: {obstacle}")
+
+
+def kernel_obstacle() -> str:
+    """Why no CUDA kernel can run here, or "". They do not need the provider."""
+    return _driver_obstacle() or _card_obstacle()
 
 
 def can_copy(library: bytes | None) -> bool:
