@@ -33,16 +33,12 @@ def specialize(
         _pin(model, name, value)
     if outputs:
         _select_outputs(model, list(dict.fromkeys(outputs)))
-    return _with_promises(model, shapes or {})
-
-
-def _with_promises(model: ModelProto, shapes: Shapes) -> ModelProto:
-    """A name that `--shape` gives twice."""
-    given = named_axes(value for value in model.graph.input if value.name in shapes)
-    if not (groups := [axes for axes in given.values() if len(axes) > 1]):
-        return model
-    promise(loaded := load(model), [*promised(model), *groups])
-    return save(loaded)
+    given = named_axes(value for value in model.graph.input if value.name in (shapes or {}))
+    twice = [axes for axes in given.values() if len(axes) > 1]
+    if twice or (outputs and promised(model)):  # no output needs the test of a promise, so it has been dropped
+        promise(loaded := load(model), [*promised(model), *twice])
+        return save(loaded)
+    return model
 
 
 def tensor_input(graph: GraphProto, name: str, option: str) -> ValueInfoProto:

@@ -95,6 +95,18 @@ def test_a_name_given_twice_is_a_promise(verb, tmp_path):
             runner.run(None, {"x": normal(2, 3, 4), "h0": normal(1, 4)})
 
 
+def test_a_promise_is_still_tested_after_choosing_outputs():
+    promising = onnxloop.convert(recurrence("T,B", "C"), shape={"x": ["T", "N", 4], "h0": ["N", 4]}).model
+    with pytest.raises(Exception, match="must have one size"):
+        session(onnxloop.convert(promising, outputs=["last"]).model).run(None, feeds([(3, 1)])[1])
+
+
+def test_a_promise_does_not_pass_to_the_time_axis_of_a_wrapped_model():
+    step = parse("g (float[A,4] x, float[B,4] h) => (float[?,4] next) { s = Add(x, h) next = Tanh(s) }")
+    wrapped = onnxloop.wrap(step, slice="x", state={"h": "next"}, shape={"x": ["N", 4], "h": ["N", 4]}).model
+    optimized(wrapped, [{"x": normal(steps, 3, 4), "h": normal(3, 4)} for steps in STEPS])
+
+
 def test_a_damaged_promise_is_one_error():
     onnx.helper.set_model_props(model := recurrence(), {"onnxloop.equal_axes": "[1"})
     with pytest.raises(onnxloop.OnnxloopError, match="not a list of axes"):

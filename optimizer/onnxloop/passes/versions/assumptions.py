@@ -44,14 +44,14 @@ def by_name(model: onnx.ModelProto) -> Assumptions:
 
 
 def promised(model: onnx.ModelProto) -> list[list[Axis]]:
-    """The groups that `promise` recorded, less the axes that the model no longer has."""
-    ranks = {value.name: len(value.type.tensor_type.shape.dim) for value in model.graph.input}
+    """The groups that `promise` recorded, as far as their axes still have one name."""
     text = next((entry.value for entry in model.metadata_props if entry.key == _PROMISES), "[]")
     try:
-        groups = [[(name, axis) for name, axis in g if axis in range(ranks.get(name, 0))] for g in json.loads(text)]
+        groups = [{(name, axis) for name, axis in group} for group in json.loads(text)]
     except (ValueError, TypeError):
         raise OnnxloopError(f"the model is damaged: its metadata {_PROMISES!r} is not a list of axes") from None
-    return [group for group in groups if len(group) > 1]
+    named = named_axes(model.graph.input).values() if groups else ()
+    return [sorted(kept) for group in groups for axes in named if len(kept := group.intersection(axes)) > 1]
 
 
 def promise(model: Model, groups: Groups) -> None:
