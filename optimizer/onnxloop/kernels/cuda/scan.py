@@ -12,6 +12,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from onnxloop.analysis.linear import linear_form
 from onnxloop.analysis.machine import GPU
 from onnxloop.graph import scalar
 from onnxloop.graph.scalar import FLOAT32, FLOAT64, TRUE, Expr, apply, index, select
@@ -53,31 +54,6 @@ def chunk_scans(body: Block) -> Block:
     return tuple(_scanned(s, scopes) or s if isinstance(s, TileLoop) else s for s in body)
 
 
-def _linear(expr: Expr, state: Expr) -> tuple[Expr | None, Expr | None] | None:
-    """The factor of `state` and the rest; None stands for zero."""
-    if expr is state:
-        return expr.like(1), None
-    if state not in scalar.walk(expr):
-        return None, expr
-    if expr.op not in ("add", "sub", "mul", "div", "neg"):
-        return None
-    parts = [_linear(arg, state) for arg in expr.args]
-    first, second = parts[0], parts[-1]
-    if first is None or second is None:
-        return None
-    if expr.op in ("sub", "neg"):
-        second = second[0] and -second[0], second[1] and -second[1]
-    if expr.op == "neg":
-        return second
-    if expr.op in ("add", "sub"):
-        factor, offset = (a + b if a and b else a or b for a, b in zip(first, second, strict=True))
-        return factor, offset
-    if second[0] and (first[0] or expr.op == "div"):
-        return None
-    (factor, offset), scale = (second, expr.args[0]) if second[0] else (first, expr.args[1])
-    return factor and apply(expr.op, factor, scale), offset and apply(expr.op, offset, scale)
-
-
 def _updates(steps: While, private: list[Buffer]) -> list[_Update]:
     """One for each state, or none unless all are linear."""
     updates = []
@@ -89,9 +65,9 @@ def _updates(steps: While, private: list[Buffer]) -> list[_Update]:
                 continue
             others = {buffer_of(e) for e in scalar.walk(value) if e.op == "load" and e is not target}
             plain = buffer.dtype in (FLOAT32, FLOAT64) and buffer in private and others.isdisjoint(steps.writes)
-            if not plain or not (parts := _linear(value, target)):
+            if not plain or not (form := linear_form(value, target)):
                 return []
-            updates.append(_Update(nest.axes, target, value, parts[0] or value.like(0), parts[1] or value.like(0)))
+            updates.append(_Update(nest.axes, target, value, *(term or value.like(0) for term in form)))
     return updates
 
 

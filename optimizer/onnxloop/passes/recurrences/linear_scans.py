@@ -11,8 +11,9 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from onnxloop.analysis.steps import is_free, only_reader
-from onnxloop.graph.ir import Graph, Node, Value, constant
+from onnxloop.analysis.linear import linear_step
+from onnxloop.analysis.steps import is_free
+from onnxloop.graph.ir import Graph, Value, constant
 from onnxloop.graph.loop import Carry, Loop
 from onnxloop.graph.scalar import FLOAT32, FLOAT64, INT32, INT64
 from onnxloop.graph.symbolic import Dim, Shape, at_most, product
@@ -33,13 +34,10 @@ def _steady_carries(loop: Loop) -> list[Carry]:
 def sum_with_cumsum(loop: Loop, build: Builder, context: Context) -> None:
     sources = {part.element: part.source for part in loop.slices}
     for carry in _steady_carries(loop):
-        row = _beside(carry.next.made_by("Add"), carry.current)
-        if (
-            row
-            and row in sources
-            and row.shape == carry.current.shape
-            and row.dtype in (FLOAT32, FLOAT64, INT32, INT64)
-        ):
+        factor, row = linear_step(carry) or (None, None)
+        if factor or not row or row not in sources:
+            continue
+        if row.shape == carry.current.shape and row.dtype in (FLOAT32, FLOAT64, INT32, INT64):
             terms = build.concat([build.unsqueeze(carry.initial, [0]), sources[row]], 0)
             solve(loop, carry, build.slice(build.op("CumSum", terms, constant(0)), 0, 1, loop.trips + 1), build)
             context.done(loop, "replaced a running sum by CumSum")
@@ -54,13 +52,6 @@ def scan_in_blocks(loop: Loop, build: Builder, context: Context) -> None:
         else:
             solve(loop, found.carry, found.rows(build), build)
             context.done(loop, "computed a linear recurrence in blocks")
-
-
-def _beside(node: Node | None, value: Value) -> Value | None:
-    """The other input of a binary node that reads `value` once."""
-    if node is None or node.inputs.count(value) != 1:
-        return None
-    return node.inputs[node.inputs[0] is value]
 
 
 Step = Callable[[Builder, list[Value], list[Value]], tuple[Sequence[Value], Sequence[Value]]]
@@ -95,12 +86,11 @@ class _Recurrence:
 
     @classmethod
     def match(cls, loop: Loop, carry: Carry) -> "_Recurrence | None":
-        scaling = next((node for node in carry.current.outputs if node.op == "Mul" and not node.domain), None)
-        if not scaling or not (decay := _beside(scaling, carry.current)):
+        decay, drive = linear_step(carry) or (None, None)
+        if not decay:
             return None
-        drive: Value | None = constant(-0.0, decay.dtype) if decay.dtype == FLOAT32 else None  # a running product
-        if scaling.output is not carry.next:
-            drive = _beside(carry.next.made_by("Add"), scaling.output) if only_reader(scaling.output) else None
+        if not drive and decay.dtype == FLOAT32:  # a running product
+            drive = constant(-0.0, FLOAT32)
         if not drive or not is_free(loop, decay) or not is_free(loop, drive) or not loop.slices:
             return None
         return cls(loop, carry, decay, drive)
