@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
-from kernel_support import compiled, programs_of
+from kernel_support import NO_REWRITES, compiled, programs_of
 
 from onnxloop.kernels.compiler import compile_model, extract_kernels
+from onnxloop.kernels.cost import CompileTime
 from onnxloop.kernels.lower import groups
 from onnxloop.passes.journal import Journal, Settings
 from support import normal, parse
@@ -44,15 +45,37 @@ def test_equal_groups_share_one_kernel_and_keep_their_own_weights(tmp_path):
     assert (len(calls(result)), len(result.functions)) == (2, 1)
 
 
-def test_a_long_group_is_cut_and_only_so_much_is_fused(tmp_path, monkeypatch):
+def test_a_long_group_is_split_and_only_so_much_is_fused(tmp_path, monkeypatch):
     operators = ["Sin", "Tanh", "Cos", "Softsign", "Erf", "Sigmoid", "Cos", "Erf", "Sin", "Softsign", "Sigmoid", "Tanh"]
     steps = " ".join(f"v{k + 1} = {op}(v{k})" for k, op in enumerate(operators))
     model = chain(f"v0 = Identity(x) {steps} y = Identity(v12)")
     assert len(calls(compiled(model, FEEDS, tmp_path))) == 1
-    for name, limit in {"_LONGEST_GROUP": 8, "_PIECE": 4, "_MOST_FUSED": 8}.items():
-        monkeypatch.setattr(groups, name, limit)
-    (cut := tmp_path / "cut").mkdir()
-    assert len(calls(compiled(model, FEEDS, cut, whole=False))) == 2
+    four = CompileTime(nodes=4, outermost=4)
+    monkeypatch.setattr(groups, "_QUADRATIC_SECONDS", four.quadratic)
+    monkeypatch.setattr(groups, "KERNEL_START_SECONDS", four.quadratic)
+    monkeypatch.setattr(groups, "_LOOP_FREE_SECONDS", 2.5 * four.seconds)
+    (split := tmp_path / "split").mkdir()
+    assert len(calls(compiled(model, FEEDS, split, whole=False))) == 2
+
+
+def chained_loops(count):
+    loop = """l{1}, v{1} = Scan<num_scan_inputs=1, body = s (h{0}, r{0}) => (n{0}, o{0}) {{
+        a{0} = Add(h{0}, r{0}) n{0} = {2}(a{0}) o{0} = Identity(n{0}) }}>(h, v{0})"""
+    loops = " ".join(loop.format(k, k + 1, ["Sin", "Cos", "Erf"][k % 3]) for k in range(count))
+    return chain(f"v0 = Identity(x) {loops} y = Identity(v{count})", h=normal(5))
+
+
+def test_a_long_chain_of_loops_is_split():
+    model, _ = extract_kernels(chained_loops(30), Settings(skip=NO_REWRITES), Journal())
+    assert [node.domain for node in model.graph.node] == ["onnxloop"] * 2
+
+
+def test_a_group_over_the_budget_is_split_and_a_loop_over_it_stays(tmp_path, monkeypatch):
+    monkeypatch.setattr(groups, "_KERNEL_SECONDS", CompileTime(nodes=7, outermost=3, loops=1).seconds)
+    assert len(calls(compiled(chained_loops(3), FEEDS[1:], tmp_path, cuda=False, skip=NO_REWRITES))) == 3
+    monkeypatch.setattr(groups, "_KERNEL_SECONDS", CompileTime(nodes=1).seconds)
+    _, journal = programs_of(chained_loops(1), skip=NO_REWRITES)
+    assert any("nodes would take too long to compile" in entry.detail for entry in journal.entries)
 
 
 def test_the_name_follows_the_function_and_the_shapes():

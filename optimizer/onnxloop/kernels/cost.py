@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from onnxloop.analysis.machine import Cpu
 from onnxloop.graph import scalar
@@ -13,6 +14,7 @@ TRANSCENDENTAL = 12
 ROUND_TRIP = 3  # storing a value and loading it again
 ACROSS_LANES = 10  # reducing one vector to a scalar
 BY_LANES = 1.5  # the factor on an operation that takes its operands out of a vector, or puts its result into one
+KERNEL_START_SECONDS = 0.04  # to compile the smallest kernel
 _LONG_BODY = 100
 _BUSY_REGISTERS = 12
 _FREE = frozenset({"const", "index", "load"})
@@ -78,6 +80,26 @@ def weight_bytes(nest: Nest) -> int:
     own = {*nest.axes, *counters_of(nest)}
     loads = {load for reduction in nest.reductions for load in weights_in(reduction)}
     return sum(estimate(product(map(extent, load.symbols & own))) * load.dtype.itemsize for load in loads)
+
+
+class CompileTime(NamedTuple):
+    """Roughly, in seconds of one core, for one kernel of so many ONNX nodes."""
+
+    nodes: int = 0  # at every depth
+    outermost: int = 0
+    loops: int = 0
+
+    def plus(self, other: "CompileTime") -> "CompileTime":
+        return CompileTime(*(a + b for a, b in zip(self, other, strict=True)))
+
+    @property
+    def quadratic(self) -> float:
+        """What splitting saves: fusion and tiling try the outermost statements in pairs, and loops many times."""
+        return (self.outermost + 10 * self.loops) ** 2 / 25_600
+
+    @property
+    def seconds(self) -> float:
+        return KERNEL_START_SECONDS + 0.015 * self.nodes + self.quadratic
 
 
 @dataclass(frozen=True)

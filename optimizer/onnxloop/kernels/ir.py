@@ -16,7 +16,7 @@ from onnxloop.graph import scalar
 from onnxloop.graph.scalar import TRUE, Expr
 from onnxloop.graph.symbolic import TYPICAL_SIZE, Dim, Shape, Symbol, estimate, product, stride_of, symbols
 
-CAPACITY = Symbol("capacity")  # the steps of a loop with an early exit that there is room for
+CAPACITY = Symbol("capacity")  # how many steps the stacked outputs of a loop with an early exit can hold
 NEEDS_CAPACITY = "+"  # see kernel.h
 
 

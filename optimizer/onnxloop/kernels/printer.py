@@ -41,8 +41,9 @@ _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|",
 
 def program_text(program: Program) -> str:
     printer = _Printer()
+    inputs = [*map(printer.name, program.inputs)]
     for symbol, (position, axis) in program.sizes.items():
-        source = printer.name(program.inputs[position])
+        source = inputs[position]
         printer.line(f"size {printer.name(symbol)} = {source if axis is None else f'dim({source}, {axis})'}")
     for buffer in dict.fromkeys([*program.inputs, *program.outputs, *buffers_in(program.setup + program.body)]):
         if buffer.role is not Role.REGISTER:
@@ -93,11 +94,11 @@ class _Printer:
         self.counts[prefix] += 1
         return f"{prefix}{self.counts[prefix] - 1}"
 
-    def name(self, thing: Symbol | Buffer) -> str:
+    def name(self, thing: Symbol | Buffer, prefix: str = "") -> str:
         """The names of sizes come from the model, and are left out."""
         if thing not in self.names:
-            prefix = thing.hint if isinstance(thing, Buffer) else "n" if thing.origin else thing.name or "i"
-            self.names[thing] = self.fresh(prefix)
+            usual = thing.hint if isinstance(thing, Buffer) else "n" if thing.origin else thing.name or "i"
+            self.names[thing] = self.fresh(prefix or usual)
         return self.names[thing]
 
     def declaration(self, buffer: Buffer) -> str:
@@ -124,7 +125,7 @@ class _Printer:
             case Store(target, value):
                 self.line(f"{self.operation(target)} = {self.expr(value)}{self.attributes(statement, 'active')}")
             case While(counter, stop, body, condition, count):
-                header = f"while {self.name(counter)} < {self.expr(stop)}"
+                header = f"while {self.name(counter, 'step')} < {self.expr(stop)}"
                 header += "" if condition is TRUE else f" and {self.expr(condition)}"
                 self.block(f"{self.name(count)} = {header}" if count else header, body)
             case Branch(condition, then, otherwise):

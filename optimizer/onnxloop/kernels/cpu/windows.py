@@ -1,8 +1,8 @@
-"""A buffer that blocks of steps read through a sliding window, as a causal convolution does, shrinks to that window.
+"""A buffer that tiles of steps read through a sliding window, as a causal convolution does, shrinks to that window.
 
-for t < T: u[t + 3] = f(t)                      for block:
-for block:                              ->          for t in block: u[t - start + 3] = f(t)
-    for t in block: g(u[t], ..., u[t + 3])          for t in block: g(u[t - start], ...)
+for t < T: u[t + 3] = f(t)                      for tile:
+for tile:                               ->          for t in tile: u[t - start + 3] = f(t)
+    for t in tile: g(u[t], ..., u[t + 3])           for t in tile: g(u[t - start], ...)
                                                     u[0:3] = u[length : length + 3]
 """
 
@@ -32,12 +32,12 @@ from onnxloop.kernels.ir import (
 from onnxloop.kernels.transforms.tiling import alone
 from onnxloop.ops.table import replaced
 
-_STEPS = 48  # of a block, for a loop that has none yet
+_STEPS = 48  # of a tile, for a loop that has none yet
 
 
 def slide_windows(block: Block, outside: frozenset[Buffer] = frozenset()) -> Block:
     for reader in block:
-        if reader not in block or not (tile := _in_blocks(reader)):
+        if reader not in block or not (tile := _in_tiles(reader)):
             continue
         at = block.index(reader)
         private = tile.reads.keys() - tile.writes.keys() - outside - buffers_in(block[at + 1 :]).keys()
@@ -54,7 +54,7 @@ def slide_windows(block: Block, outside: frozenset[Buffer] = frozenset()) -> Blo
     )
 
 
-def _in_blocks(statement: Statement) -> TileLoop | None:
+def _in_tiles(statement: Statement) -> TileLoop | None:
     if isinstance(statement, While):
         counted = not statement.count and statement.condition is TRUE and statement.stop.op == "index"
         inner = any(isinstance(part, While) and part.count for part in walk(statement.body))
@@ -89,13 +89,13 @@ def _slid(before: Block, tile: TileLoop, buffer: Buffer, axis: int) -> tuple[Blo
         return window(replaced(at, axis, at[axis] - by))
 
     step = Symbol(steps.name, limit=size)
-    piece = replace(
+    tiled = replace(
         main.substituted({steps: start + step.dim}), axes=tuple(step if a is steps else a for a in main.axes)
     )
     axes, at = span(replaced(buffer.shape, axis, overlap))
     carry = Nest(axes, (window(at),), (shifted(-tile.length, at),))
     kept = redirect((s for s in before if s is not main and s not in tails), {buffer: partial(shifted, 0)})
-    return kept, replace(tile, body=(*redirect((piece, *tile.body), {buffer: partial(shifted, start)}), carry))
+    return kept, replace(tile, body=(*redirect((tiled, *tile.body), {buffer: partial(shifted, start)}), carry))
 
 
 def _place(fill: Nest, axis: int) -> Dim:

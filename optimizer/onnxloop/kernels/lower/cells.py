@@ -1,9 +1,7 @@
 """The LSTM, GRU and RNN operators as statements. Direction is one more axis, so both can run side by side."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -11,11 +9,9 @@ from onnxloop.graph.ir import Node
 from onnxloop.graph.scalar import FLOAT32, INT64, TRUE, Expr, cast, constant, index, reduce, select
 from onnxloop.graph.symbolic import Dim, Shape, Symbol
 from onnxloop.kernels.ir import Buffer, While
+from onnxloop.kernels.lower.builder import Builder
 from onnxloop.ops.recurrent import GATES, activations_of
 from onnxloop.ops.table import OPERATORS, Reader, UnknownError, require_equal
-
-if TYPE_CHECKING:
-    from onnxloop.kernels.lower.operators import Lowering
 
 _LARGEST = float(np.finfo(FLOAT32).max)
 Activation = Callable[[Expr], Expr]
@@ -40,22 +36,22 @@ def _activation(cell: Node, name: str, attrs: dict[str, float]) -> Activation:
     return lambda x: operator.element(Node(name, attrs=attrs), select(x < _LARGEST, x, _LARGEST) if clamps else x)
 
 
-def formula(node: Node, lowering: Lowering) -> Sequence[Reader]:
-    return _Cell(node, lowering).run()
+def formula(node: Node, builder: Builder) -> Sequence[Reader]:
+    return _Cell(node, builder).run()
 
 
 class _Cell:
     """Positions in a state are (direction, row, unit)."""
 
-    def __init__(self, node: Node, lowering: Lowering):
-        self.node, self.lowering, self.activations = node, lowering, activations(node)
+    def __init__(self, node: Node, builder: Builder):
+        self.node, self.builder, self.activations = node, builder, activations(node)
         self.steps, self.rows, self.features = node.inputs[0].shape
         self.direction, self.units = node.attrs.get("direction", "forward"), node.inputs[2].shape[2]
         self.directions, self.width = 1 + (self.direction == "bidirectional"), GATES[node.op] * self.units
         self.shape = self.directions, self.rows, self.units
         self.step = Symbol("step", limit=self.steps)
         self.late_reset = node.op == "GRU" and node.attrs.get("linear_before_reset", 0)
-        self.x = lowering.read(node.inputs[0])
+        self.x = builder.read(node.inputs[0])
         self.w = self._operand(1, self.directions, self.width, self.features)
         self.r = self._operand(2, self.directions, self.width, self.units)
         self.bias = self._operand(3, self.directions, 2 * self.width)
@@ -67,8 +63,8 @@ class _Cell:
         if value.rank != len(shape):
             raise UnknownError(f"an input of {self.node.op} has the wrong rank")
         for size, wanted in zip(value.shape, shape, strict=True):
-            require_equal(self.lowering, size, wanted, f"an input of {self.node.op} has the wrong shape")
-        return self.lowering.read(value)
+            require_equal(self.builder, size, wanted, f"an input of {self.node.op} has the wrong shape")
+        return self.builder.read(value)
 
     def _time(self, step: Dim, direction: Dim) -> Dim:
         return step + (self.steps - 1 - 2 * step) * (1 if self.direction == "reverse" else direction)
@@ -80,26 +76,26 @@ class _Cell:
         return index(self._time(self.step.dim, at[0])) < self._length(at[1]) if self.node.input(4) else TRUE
 
     def run(self) -> list[Reader]:
-        lowering = self.lowering
-        lowering.require(
+        builder = self.builder
+        builder.require(
             (self.rows,),
             lambda at: (self._length(at[0]) >= 0) & (self._length(at[0]) <= index(self.steps)),
             "a sequence length is out of range",
         )
-        self.inputs = lowering.stage(FLOAT32, (self.steps, self.directions, self.rows, self.width), self._projection)
+        self.inputs = builder.stage(FLOAT32, (self.steps, self.directions, self.rows, self.width), self._projection)
         initial = [self._operand(position, *self.shape) for position in (5, 6)[: 1 + (self.node.op == "LSTM")]]
-        states = [lowering.state(FLOAT32, self.shape, read) for read in initial]
+        states = [builder.state(FLOAT32, self.shape, read) for read in initial]
         outputs = Buffer("rows", FLOAT32, (self.steps, *self.shape))
-        with lowering.block() as body:
+        with builder.block() as body:
             one_state = self._gru if self.node.op == "GRU" else self._rnn
             results = self._lstm(*states) if self.node.op == "LSTM" else one_state(*states)
-            lowering.copy(
+            builder.copy(
                 self.shape,
                 lambda at: outputs((self._time(self.step.dim, at[0]), *at)),
                 lambda at: select(self._running(at), results[0](at), 0),
             )
-            lowering.commit([(state, self._held(state, result)) for state, result in zip(states, results, strict=True)])
-        lowering.emit(While(self.step, index(self.steps), tuple(body)))
+            builder.commit([(state, self._held(state, result)) for state, result in zip(states, results, strict=True)])
+        builder.emit(While(self.step, index(self.steps), tuple(body)))
         return [outputs, *map(self._final, states)]
 
     def _held(self, state: Buffer, result: Reader) -> Reader:
@@ -130,7 +126,7 @@ class _Cell:
         return self._from_input(gate, at) + self._from_state(gate, h, at)
 
     def _stage(self, element: Reader) -> Reader:
-        return self.lowering.stage(FLOAT32, self.shape, element)
+        return self.builder.stage(FLOAT32, self.shape, element)
 
     def _rnn(self, h: Buffer) -> list[Reader]:
         return [self._stage(lambda at: self.activations[0](self._gate(0, h, at)))]

@@ -2,13 +2,16 @@
 
 from collections import Counter
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
+from onnxloop.analysis.machine import ANY_CPU
 from onnxloop.graph.ir import TENSOR, Graph, Node, Value, Weight, is_plain
 from onnxloop.graph.loop import Loop, enclosing_loop
-from onnxloop.graph.symbolic import as_atom, at_most, symbols
+from onnxloop.graph.symbolic import as_atom, at_most, estimate, product, symbols
+from onnxloop.kernels.cost import KERNEL_START_SECONDS, CompileTime, CostModel
 from onnxloop.kernels.lower import cells
+from onnxloop.kernels.lower.outline import results_of
 from onnxloop.ops.elements import runtime_checks
 from onnxloop.ops.recurrent import is_cell
 from onnxloop.ops.table import OPERATORS, UnknownError, operator_of
@@ -16,11 +19,11 @@ from onnxloop.passes.journal import Entry
 from onnxloop.passes.rewriting import Context
 
 _FEWEST_OPERATORS = 3  # in a group without a loop
-_MOST_NODES = 1500  # beyond this, compiling takes minutes
-_MOST_CHAINED_LOOPS = 8  # in one kernel: the time to compile it grows with the square of their number
-_LONGEST_GROUP, _PIECE = 256, 32  # nodes outside its loops, for the same reason; a longer group is cut into pieces
-_MOST_FUSED = 512  # nodes in all the different groups without a loop; each takes some 10 ms to compile
-_LARGEST_WEIGHTS = 2**18  # elements of a product outside a loop; ONNX Runtime blocks larger ones for the cache
+_COST = CostModel(ANY_CPU)
+# Budgets for the estimated time to compile.
+_KERNEL_SECONDS = 23
+_QUADRATIC_SECONDS = 2.6  # of one kernel
+_LOOP_FREE_SECONDS = 10  # of all the different kernels without a loop together
 _VIEWS = ("Identity", "Squeeze", "Transpose", "Unsqueeze")
 _PRODUCTS = ("Conv", "Einsum", "Gemm", "MatMul")
 
@@ -45,8 +48,8 @@ def gives_only_sizes(node: Node) -> bool:
 def obstacle(node: Node) -> Obstacle | None:
     """The first node, at any depth, that keeps `node` out of a kernel."""
     inner = sorted(node.walk(), key=lambda part: bool(part.bodies))  # a cause comes before the loop that it unsettles
-    if len(inner) > _MOST_NODES:
-        return Obstacle(node, f"it has more than {_MOST_NODES} nodes")
+    if _compile_time([node]).seconds > _KERNEL_SECONDS:
+        return Obstacle(node, f"its {len(inner):,} nodes would take too long to compile")
     try:
         for part in inner:
             _require_formula(part)
@@ -102,7 +105,7 @@ def _is_heavy(node: Node, in_loop: bool) -> bool:
     if node.op == "Conv":
         return node.inputs[1].shape[1] != 1 or node.inputs[1].rank != 3
     if weights := [value for value in node.inputs[:2] if isinstance(value, Weight)]:
-        return weights[0].size > _LARGEST_WEIGHTS * (4 if in_loop else 1)
+        return _COST.runtime_multiplies_faster(weights[0].size, in_loop)
     return not in_loop and not at_most(operator_of(node).work(node), 16)
 
 
@@ -117,11 +120,12 @@ def find_groups(graph: Graph, context: Context) -> list[list[Node]]:
     plain = {
         group[0]: (enclosing_loop(group[0].graph) is None, _form(group)) for group in groups if not _has_loop(group)
     }
-    counts, room, chosen = Counter(plain.values()), _MOST_FUSED, set()
+    seconds = {plain[group[0]]: _compile_time(group).seconds for group in groups if group[0] in plain}
+    counts, room, chosen = Counter(plain.values()), float(_LOOP_FREE_SECONDS), set()
     for kind in sorted(counts, key=lambda kind: (kind[0], -counts[kind], -len(kind[1]))):  # those that run most often
-        if len(kind[1]) <= room:
+        if seconds[kind] <= room:
             chosen.add(kind)
-            room -= len(kind[1])
+            room -= seconds[kind]
     if left := [first for first, kind in plain.items() if kind not in chosen]:
         context.declined(left[0], f"{len(left)} more groups without a loop would take too long to compile")
     return [group for group in groups if group[0] not in plain or plain[group[0]] in chosen]
@@ -146,7 +150,7 @@ def _all_groups(graph: Graph, context: Context) -> list[list[Node]]:
     if not in_loop:  # products only gain from a kernel next to a loop
         stay = {n for group in groups if not _has_loop(group) for n in group if _has_product(n)}
         groups = _components(graph, lambda node: node not in stay and light(node)) if stay else groups
-    groups = [group for group in groups if _pays(group, context)]
+    groups = [group for group in groups if _pays(group)]
     taken = {node for group in groups for node in group}
     for node in graph.live_nodes():
         if node not in taken:
@@ -162,10 +166,7 @@ def _has_product(node: Node) -> bool:
     return any(part.op in _PRODUCTS for part in node.walk())
 
 
-def _pays(group: list[Node], context: Context) -> bool:
-    if sum(len(node.walk()) for node in group) > 2 * _MOST_NODES:
-        context.declined(group[0], f"its group has more than {2 * _MOST_NODES} nodes")
-        return False
+def _pays(group: list[Node]) -> bool:
     if _has_loop(group):
         return True
     if enclosing_loop(group[0].graph):
@@ -185,13 +186,10 @@ def _components(graph: Graph, eligible: Callable[[Node], bool]) -> list[list[Nod
     members = {node for node in nodes if eligible(node)}
     joins: dict[Node, list[Node]] = {}  # the producers that may share a kernel with the node
     level: dict[Node, int] = {}
-    loops: dict[Node, int] = {}  # on the longest path up to and including the node
     for node in nodes:
         producers = [value.producer for value in node.reads() if value.producer in level]
         sized_by = _size_sources(node) if node in members else set()
-        loops[node] = is_recurrent(node) + max((loops[p] for p in producers), default=0)
-        near = [p for p in producers if loops[p] // _MOST_CHAINED_LOOPS == loops[node] // _MOST_CHAINED_LOOPS]
-        joins[node] = [p for p in near if p in members and node in members and p not in sized_by]
+        joins[node] = [p for p in producers if p in members and node in members and p not in sized_by]
         raised = [level[p] + (node in members and p not in joins[node]) for p in [*producers, *sized_by] if p in level]
         level[node] = max([*raised, 0 if node in members else -1])
     for node in reversed(nodes):  # views and fills go to where they are read
@@ -214,11 +212,43 @@ def _components(graph: Graph, eligible: Callable[[Node], bool]) -> list[list[Nod
     for node in nodes:
         if node in members:
             groups.setdefault(find(node), []).append(node)
-    return [piece for group in sorted(groups.values(), key=lambda group: level[group[0]]) for piece in _cut(group)]
+    return [part for group in sorted(groups.values(), key=lambda group: level[group[0]]) for part in _split(group)]
 
 
-def _cut(group: list[Node]) -> list[list[Node]]:
-    return [group] if len(group) <= _LONGEST_GROUP else [group[at : at + _PIECE] for at in range(0, len(group), _PIECE)]
+def _compile_time(group: list[Node]) -> CompileTime:
+    nodes = sum(len(node.walk()) for node in group)
+    return CompileTime(nodes, len(group), sum(map(is_recurrent, group)))
+
+
+def _split(group: list[Node]) -> list[list[Node]]:
+    """Consecutive parts within the budgets.
+
+    Loops are parted where the least data passes, which is the same place in each of a stack of layers, so that they
+    share kernels. Without a loop, a large kernel gains little, and the parts are those quickest to compile.
+    """
+    if _longest_part(group, _QUADRATIC_SECONDS) == len(group):
+        return [group]
+    parts, loops = [], _has_loop(group)
+    while (length := _longest_part(group, _QUADRATIC_SECONDS if loops else KERNEL_START_SECONDS)) < len(group):
+        if loops:
+            length = min(range(length, length // 2, -1), key=partial(_elements_passed, group))
+        parts.append(group[:length])
+        group = group[length:]
+    return [*parts, group]
+
+
+def _longest_part(group: list[Node], quadratic_seconds: float) -> int:
+    time = CompileTime()
+    for length, node in enumerate(group):
+        time = time.plus(_compile_time([node]))
+        if length and (time.quadratic > quadratic_seconds or time.seconds > _KERNEL_SECONDS):
+            return length
+    return len(group)
+
+
+def _elements_passed(group: list[Node], length: int) -> int:
+    """Of the results that a kernel of the first `length` nodes would have."""
+    return sum(estimate(product(value.shape)) for value in results_of(group[:length]))
 
 
 def _size_sources(node: Node) -> set[Node]:

@@ -1,18 +1,15 @@
 """Nodes to a program: one nest for each result, straight from the operators' formulas. Layout operators become
 index arithmetic here; `fuse` joins the rest."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
 from onnxloop.graph import scalar
-from onnxloop.graph.ir import Constant, Graph, Node, Value
+from onnxloop.graph.ir import Graph, Node, Value
 from onnxloop.graph.loop import UNLIMITED, Loop
 from onnxloop.graph.scalar import BOOL, TRUE, Expr, index, working_type
-from onnxloop.graph.symbolic import Dim, Shape, Symbol, as_atom, maximum, minimum, symbols, within
+from onnxloop.graph.symbolic import Dim, Shape, Symbol, as_atom, maximum, minimum, symbols
 from onnxloop.kernels.ir import (
     CAPACITY,
     NEEDS_CAPACITY,
@@ -20,19 +17,18 @@ from onnxloop.kernels.ir import (
     Branch,
     Buffer,
     Check,
-    Nest,
     Program,
     Role,
-    Statement,
     While,
     buffers_in,
     is_affine,
     span,
 )
 from onnxloop.kernels.lower import cells
+from onnxloop.kernels.lower.builder import Builder
 from onnxloop.ops.layout import Reshaping, reshaped_position
 from onnxloop.ops.recurrent import is_cell
-from onnxloop.ops.table import Reader, UnknownError, operator_of, replaced
+from onnxloop.ops.table import Reader, UnknownError, operator_of
 
 
 class Lowered(NamedTuple):
@@ -41,7 +37,7 @@ class Lowered(NamedTuple):
 
 
 def lower(nodes: Sequence[Node], results: Sequence[Value]) -> Lowered:
-    lowering = Lowering()
+    lowering = _Lowering()
     outputs = tuple(Buffer("output", value.dtype, value.shape, Role.OUTPUT) for value in results)
     with lowering.block() as body:
         for node in nodes:
@@ -51,91 +47,8 @@ def lower(nodes: Sequence[Node], results: Sequence[Value]) -> Lowered:
     return lowering.finish(tuple(body), outputs)
 
 
-class Lowering:
-    """The `Tensors` on which formulas emit statements."""
-
-    def __init__(self) -> None:
-        self.statements: list[Statement] = []
-        self.readers: dict[Value, Reader] = {}
-        self.external: dict[Value, Buffer] = {}
-        self.data: dict[Symbol, Dim] = {}  # integers that the kernel computes, as lookups
-        self.hint = "copy"
-
-    @contextmanager
-    def block(self) -> Iterator[list[Statement]]:
-        outer, self.statements = self.statements, []
-        yield self.statements
-        self.statements = outer
-
-    def emit(self, statement: Statement) -> None:
-        self.statements.append(statement.substituted(self.data) if self.data else statement)
-
-    def fill(self, buffer: Buffer, element: Reader) -> None:
-        self.copy(buffer.shape, buffer, element)
-
-    def copy(self, shape: Shape, target: Reader, element: Reader) -> None:
-        if 0 not in shape:
-            axes, at = span(shape)
-            self.emit(Nest(axes, (target(at),), (element(at),)))
-
-    def state(self, dtype: np.dtype, shape: Shape, initial: Reader) -> Buffer:
-        self.fill(buffer := Buffer("state", dtype, shape, Role.STATE), initial)
-        return buffer
-
-    def commit(self, updates: Sequence[tuple[Buffer, Reader]]) -> None:
-        """Give states their next values, all at once."""
-        staged = [self.stage(state.dtype, state.shape, element) for state, element in updates]
-        for (state, _), element in zip(updates, staged, strict=True):
-            self.fill(state, element)
-
-    def read(self, value: Value) -> Reader:
-        def element(at: Shape) -> Expr:
-            if (content := value.content) is not None and content.size:
-                if len(set(content.flat)) == 1:
-                    known = content.flat[0]
-                else:
-                    inside = all(isinstance(i, int) and 0 <= i < n for i, n in zip(at, content.shape, strict=True))
-                    known = content[at] if inside else None  # type: ignore[index]
-                if known is not None and known.symbols.isdisjoint(self.data):
-                    return known
-            return (self.readers.get(value) or self._input(value))(at)
-
-        return element
-
-    def stage(self, dtype: np.dtype, shape: Shape, element: Reader) -> Reader:
-        self.fill(buffer := Buffer(self.hint, working_type(dtype), shape), element)
-        return buffer
-
-    def join(self, dtype: np.dtype, shape: Shape, axis: int, parts: Sequence[tuple[Dim, Reader]]) -> Reader:
-        buffer = Buffer(self.hint, working_type(dtype), shape)
-        starts = [sum(size for size, _ in parts[:position]) for position in range(len(parts))]
-
-        def shifted(read: Reader, offset: Dim, at: Shape) -> Expr:
-            return read(replaced(at, axis, at[axis] + offset))
-
-        def element(at: Shape) -> Expr:
-            for start, (size, read) in zip(starts, parts, strict=True):
-                if within(at[axis] - start, size):
-                    return shifted(read, -start, at)
-            return buffer(at)
-
-        for start, (size, read) in zip(starts, parts, strict=True):
-            self.copy(replaced(shape, axis, size), partial(shifted, buffer, start), read)
-        return element
-
-    def scatter(self, base: Value, shape: Shape, target: Callable[[Shape], Shape], update: Reader, op: str) -> Reader:
-        self.fill(buffer := Buffer(self.hint, working_type(base.dtype), base.shape), self.read(base))
-        axes, at = span(shape)
-        place = target(at)
-        op = {"add": "or", "mul": "and", "max": "or", "min": "and"}.get(op, op) if base.dtype == BOOL else op
-        value = scalar.apply(op, buffer(place), update(at)) if op else update(at)
-        self.emit(Nest(axes, (buffer(place),), (value,), tuple(axis for axis in axes if axis.dim not in place)))
-        return buffer
-
-    def require(self, shape: Shape, holds: Reader, message: str) -> None:
-        axes, at = span(shape)
-        if 0 not in shape and (condition := holds(at)) is not TRUE:
-            self.emit(Check(axes, condition, message))
+class _Lowering(Builder):
+    """Walks nodes, and the bodies of those that have any."""
 
     def node(self, node: Node) -> None:
         readers: Sequence[Reader]
@@ -221,12 +134,6 @@ class Lowering:
         self.emit(While(loop.step_symbol, index(limit if count else loop.trips), tuple(body), condition, count))
         return [lambda _: index(loop.trips), *states, *stacks]
 
-    def _input(self, value: Value) -> Buffer:
-        if value not in self.external:
-            hint, role = ("weight", Role.WEIGHT) if isinstance(value, Constant) else ("input", Role.INPUT)
-            self.external[value] = Buffer(hint, value.dtype, value.shape, role)
-        return self.external[value]
-
     def finish(self, body: Block, outputs: tuple[Buffer, ...]) -> Lowered:
         """Find an input to read each size from."""
         used = buffers_in(body)
@@ -242,7 +149,7 @@ class Lowering:
                 raise UnknownError("a size is only known inside the kernel")
             inputs += [] if value in inputs else [value]
             sizes[symbol] = inputs.index(value), axis
-        return Lowered(Program(tuple(map(self._input, inputs)), outputs, sizes, body), inputs)
+        return Lowered(Program(tuple(map(self.input, inputs)), outputs, sizes, body), inputs)
 
 
 def _row(read: Reader, step: Dim, at: Shape) -> Expr:

@@ -27,7 +27,7 @@ def whole(symbol: Symbol) -> Digit:
 
 
 def split(symbol: Symbol, size: int) -> tuple[Digit, Digit]:
-    """The high and the low digit. The last piece is padded with copies of the last element."""
+    """The high and the low digit. The last tile is padded with copies of the last element."""
     return (symbol, size, estimate(ceildiv(extent(symbol), size))), (symbol, 1, size)
 
 

@@ -1,10 +1,10 @@
-"""Cuts one axis of a run of statements into pieces, so that each piece passes through all of them in turn.
+"""Tiles one axis of a run of statements, so that each tile passes through all of them before the next one starts.
 
-    for b: A(b)                       for piece:
-    for t: for b: B(t, b)      ->         for b in piece: A(b)
-                                          for t: for b in piece: B(t, b)
+    for b: A(b)                       for tile:
+    for t: for b: B(t, b)      ->         for b in tile: A(b)
+                                          for t: for b in tile: B(t, b)
 
-Buffers that only the run uses shrink to one piece. Which axes to cut, and how, is each device's choice.
+Buffers that only the run uses shrink to one tile. Which axes to tile, and how, is each device's choice.
 """
 
 from collections import Counter
@@ -37,7 +37,7 @@ from onnxloop.ops.table import replaced
 
 
 class Tiling(NamedTuple):
-    """`axis` belongs to `unit`, which is `statement` or inside it. Cutting a While' counter gives pieces in order."""
+    """`axis` belongs to `unit`, which is `statement` or inside it. The tiles of a While's counter run in order."""
 
     statement: Statement
     unit: Statement
@@ -51,9 +51,9 @@ class Tiling(NamedTuple):
 
 
 class _Alignment(NamedTuple):
-    axes: dict[Statement, Symbol]  # of each statement that is cut
+    axes: dict[Statement, Symbol]  # of each statement that is tiled
     dims: dict[Buffer, int]  # of each buffer that is indexed by those axes
-    repeated: set[Buffer]  # written in full by every piece
+    repeated: set[Buffer]  # written in full by every tile
 
 
 Chooser = Callable[[Block, tuple[TileLoop, ...]], Iterable[Tiling]]
@@ -62,8 +62,8 @@ Chooser = Callable[[Block, tuple[TileLoop, ...]], Iterable[Tiling]]
 def tile(
     block: Block, choose: Chooser, outside: frozenset[Buffer] = frozenset(), around: tuple[TileLoop, ...] = ()
 ) -> Block:
-    """Make the possible cuts among those that `choose` offers for a block and the tiles around it, at every depth."""
-    while changed := next(filter(None, (_try(block, cut, outside) for cut in choose(block, around))), None):
+    """Apply the legal tilings among those that `choose` offers for a block and the tiles around it, at every depth."""
+    while changed := next(filter(None, (_try(block, tiling, outside) for tiling in choose(block, around))), None):
         block = changed
     users = Counter(buffer for statement in block for buffer in statement.buffers)
     shared = outside | {buffer for buffer, count in users.items() if count > 1}
@@ -81,27 +81,27 @@ def tile(
 
 
 def alone(unit: Nest | While, axis: Symbol, length: int) -> TileLoop:
-    """One nest in parallel pieces, or one loop in blocks of steps."""
+    """One nest in parallel tiles, or one loop in tiles of steps."""
     return _apply([unit], _Alignment({unit: axis}, {}, set()), Tiling(unit, unit, axis, length), set())
 
 
 def enclosed(block: Block, seed: Statement, joins: Callable[[Statement], bool]) -> Block:
-    """`seed` and the neighbours that may come along as a tile of one piece, so that they have buffers of their own."""
+    """`seed` and the neighbours that may come along as a loop of one tile, so that they have buffers of their own."""
     members = [seed]
     for other in (*reversed(block), *block):
         grown = [statement for statement in block if statement in members or statement is other]
         if joins(other) and any(_share(other, member) for member in members) and _around(block, grown):
             members = grown
     before, after = _around(block, members) or ([], [])
-    return (*before, TileLoop(Symbol("piece", limit=1), 1, 1, None, tuple(members), parallel=True), *after)
+    return (*before, TileLoop(Symbol("tile", limit=1), 1, 1, None, tuple(members), parallel=True), *after)
 
 
-def allocation_scopes(block: Block, home: TileLoop | None = None) -> dict[Buffer, TileLoop | None]:
+def allocation_scopes(block: Block, scope: TileLoop | None = None) -> dict[Buffer, TileLoop | None]:
     """The innermost parallel tile that holds all uses of each scratch buffer."""
     users = Counter(buffer for statement in block for buffer in statement.buffers)
-    found = {buffer: home for buffer in users if buffer.is_scratch}
+    found = {buffer: scope for buffer in users if buffer.is_scratch}
     for statement in block:
-        inner = statement if isinstance(statement, TileLoop) and statement.parallel else home
+        inner = statement if isinstance(statement, TileLoop) and statement.parallel else scope
         found |= {
             buffer: tile
             for buffer, tile in allocation_scopes(sum(statement.bodies, ()), inner).items()
@@ -118,27 +118,27 @@ def state_axes(steps: While) -> Iterator[tuple[Nest, Symbol, Buffer]]:
             yield from ((nest, axis, buffer_of(target)) for axis in nest.axes if axis.dim in position_of(target))
 
 
-def _try(block: Block, cut: Tiling, outside: frozenset[Buffer]) -> Block | None:
-    members = [cut.statement]
-    if (alignment := _align(members, cut)) is None:
+def _try(block: Block, tiling: Tiling, outside: frozenset[Buffer]) -> Block | None:
+    members = [tiling.statement]
+    if (alignment := _align(members, tiling)) is None:
         return None
-    while grown := next(filter(None, (_grow(block, members, other, cut) for other in block)), None):
+    while grown := next(filter(None, (_grow(block, members, other, tiling) for other in block)), None):
         members, alignment = grown
     before, after = _around(block, members) or ([], [])
     shared = {*outside, *buffers_in([*before, *after])}
     private = {buffer for buffer in buffers_in(members) if buffer.is_scratch and buffer not in shared}
-    if not alignment.repeated <= private or not (cut.parallel or private & alignment.dims.keys()):
+    if not alignment.repeated <= private or not (tiling.parallel or private & alignment.dims.keys()):
         return None
-    return (*before, _apply(members, alignment, cut, private), *after)
+    return (*before, _apply(members, alignment, tiling, private), *after)
 
 
 def _grow(
-    block: Block, members: list[Statement], other: Statement, cut: Tiling
+    block: Block, members: list[Statement], other: Statement, tiling: Tiling
 ) -> tuple[list[Statement], _Alignment] | None:
-    if other in members or not cut.joins(other) or not any(_share(other, member) for member in members):
+    if other in members or not tiling.joins(other) or not any(_share(other, member) for member in members):
         return None
     grown = [statement for statement in block if statement in members or statement is other]
-    if _around(block, grown) is None or (alignment := _align(grown, cut)) is None:
+    if _around(block, grown) is None or (alignment := _align(grown, tiling)) is None:
         return None
     initializes = any(not other.writes.keys().isdisjoint(member.writes) for member in members)
     return (grown, alignment) if initializes or any(s in alignment.axes for s in walk([other])) else None
@@ -164,12 +164,12 @@ def _around(block: Block, members: Sequence[Statement]) -> tuple[list[Statement]
     return before, after
 
 
-def _align(members: Sequence[Statement], cut: Tiling) -> _Alignment | None:
+def _align(members: Sequence[Statement], tiling: Tiling) -> _Alignment | None:
     """Follow the axis through the buffers that the statements hand to each other."""
     if any(isinstance(s, TileLoop) or (isinstance(s, While) and s.count) for s in walk(members)):
         return None
     written = {buffer for member in members for buffer in member.writes}
-    if cut.parallel:
+    if tiling.parallel:
         touched = {unit: [*unit.stores, *unit.loads] for unit in walk(members)}
         scattered = (s for s in touched if isinstance(s, Nest) and s.serial is not None)
         tracked = written & {
@@ -179,7 +179,7 @@ def _align(members: Sequence[Statement], cut: Tiling) -> _Alignment | None:
     else:
         touched = {member: accesses([member]) for member in members}
         tracked = {buffer for buffer in written if sum(buffer in member.buffers for member in members) > 1}
-    found, pending = _Alignment({cut.unit: cut.axis}, {}, set()), [cut.unit]
+    found, pending = _Alignment({tiling.unit: tiling.axis}, {}, set()), [tiling.unit]
     while pending:
         unit = pending.pop()
         for access in touched[unit]:
@@ -189,35 +189,35 @@ def _align(members: Sequence[Statement], cut: Tiling) -> _Alignment | None:
             dim = found.dims[buffer] = at.index(found.axes[unit].dim)
             for other, own in touched.items():
                 for i in (position_of(use)[dim] for use in own if buffer_of(use) is buffer):
-                    axis = next((axis for axis in _cuttable(other, cut) if axis.dim == i), None)
+                    axis = next((axis for axis in _tileable(other, tiling) if axis.dim == i), None)
                     if axis is None or found.axes.get(other, axis) is not axis:
                         return None
                     pending += [] if other in found.axes else [other]
                     found.axes[other] = axis
     for unit in touched:
-        if unit not in found.axes and cut.parallel:
+        if unit not in found.axes and tiling.parallel:
             found.repeated.update(map(buffer_of, unit.stores))
         elif unit not in found.axes or any(b in tracked and b not in found.dims for b in map(buffer_of, unit.stores)):
             return None
-    return found if cut.parallel or tracked <= found.dims.keys() else None
+    return found if tiling.parallel or tracked <= found.dims.keys() else None
 
 
-def _cuttable(unit: Statement, cut: Tiling) -> list[Symbol]:
+def _tileable(unit: Statement, tiling: Tiling) -> list[Symbol]:
     if isinstance(unit, While):
-        whole = not cut.parallel and unit.stop is index(_total(cut))
+        whole = not tiling.parallel and unit.stop is index(_total(tiling))
         return [unit.counter] if whole else []
-    return [axis for axis in unit.counters if extent(axis) == _total(cut)]
+    return [axis for axis in unit.counters if extent(axis) == _total(tiling)]
 
 
-def _total(cut: Tiling) -> Dim:
-    return cut.unit.stop.data if isinstance(cut.unit, While) else extent(cut.axis)
+def _total(tiling: Tiling) -> Dim:
+    return tiling.unit.stop.data if isinstance(tiling.unit, While) else extent(tiling.axis)
 
 
-def _apply(members: Sequence[Statement], alignment: _Alignment, cut: Tiling, private: set[Buffer]) -> TileLoop:
-    total = _total(cut)
-    piece = Symbol("piece", limit=ceildiv(total, cut.length))
-    rest = None if exact_quotient(total, cut.length) is not None else Symbol("rest", limit=cut.length + 1)
-    start, size = piece.dim * cut.length, rest.dim if rest else cut.length
+def _apply(members: Sequence[Statement], alignment: _Alignment, tiling: Tiling, private: set[Buffer]) -> TileLoop:
+    total = _total(tiling)
+    number = Symbol("tile", limit=ceildiv(total, tiling.length))
+    rest = None if exact_quotient(total, tiling.length) is not None else Symbol("rest", limit=tiling.length + 1)
+    start, size = number.dim * tiling.length, rest.dim if rest else tiling.length
 
     def narrowed(statement: Statement) -> Statement:
         statement, old = statement.with_bodies(lambda body: map(narrowed, body)), alignment.axes.get(statement)
@@ -234,8 +234,8 @@ def _apply(members: Sequence[Statement], alignment: _Alignment, cut: Tiling, pri
         return small(replaced(at, dim, at[dim] - start))
 
     moves = {
-        buffer: partial(shifted, replace(buffer, shape=replaced(buffer.shape, dim, cut.length)), dim)
+        buffer: partial(shifted, replace(buffer, shape=replaced(buffer.shape, dim, tiling.length)), dim)
         for buffer, dim in alignment.dims.items()
         if buffer in private
     }
-    return TileLoop(piece, total, cut.length, rest, redirect(map(narrowed, members), moves), cut.parallel)
+    return TileLoop(number, total, tiling.length, rest, redirect(map(narrowed, members), moves), tiling.parallel)

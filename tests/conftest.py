@@ -6,8 +6,8 @@ from onnxloop.kernels.trace import Trace
 from onnxloop.kernels.verifier import InvalidProgramError, verify
 
 
-@pytest.fixture(autouse=True)
-def verified_after_every_step():
+@pytest.fixture(autouse=True, scope="session")
+def kernel_ir_is_verified_after_every_step():
     record = Trace.record
 
     def verifying(trace, step, program):

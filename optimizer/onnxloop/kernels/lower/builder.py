@@ -1,0 +1,114 @@
+"""Emits statements of the kernel IR, for the formulas of operators."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
+
+from onnxloop.graph import scalar
+from onnxloop.graph.ir import Constant, Value
+from onnxloop.graph.scalar import BOOL, TRUE, Expr, working_type
+from onnxloop.graph.symbolic import Dim, Shape, Symbol, within
+from onnxloop.kernels.ir import (
+    Buffer,
+    Check,
+    Nest,
+    Role,
+    Statement,
+    span,
+)
+from onnxloop.ops.table import Reader, replaced
+
+
+class Builder:
+    """The `Tensors` on which formulas emit statements."""
+
+    def __init__(self) -> None:
+        self.statements: list[Statement] = []
+        self.readers: dict[Value, Reader] = {}
+        self.external: dict[Value, Buffer] = {}
+        self.data: dict[Symbol, Dim] = {}  # integers that the kernel computes, as lookups
+        self.hint = "copy"
+
+    @contextmanager
+    def block(self) -> Iterator[list[Statement]]:
+        outer, self.statements = self.statements, []
+        yield self.statements
+        self.statements = outer
+
+    def emit(self, statement: Statement) -> None:
+        self.statements.append(statement.substituted(self.data) if self.data else statement)
+
+    def fill(self, buffer: Buffer, element: Reader) -> None:
+        self.copy(buffer.shape, buffer, element)
+
+    def copy(self, shape: Shape, target: Reader, element: Reader) -> None:
+        if 0 not in shape:
+            axes, at = span(shape)
+            self.emit(Nest(axes, (target(at),), (element(at),)))
+
+    def state(self, dtype: np.dtype, shape: Shape, initial: Reader) -> Buffer:
+        self.fill(buffer := Buffer("state", dtype, shape, Role.STATE), initial)
+        return buffer
+
+    def commit(self, updates: Sequence[tuple[Buffer, Reader]]) -> None:
+        """Give states their next values, all at once."""
+        staged = [self.stage(state.dtype, state.shape, element) for state, element in updates]
+        for (state, _), element in zip(updates, staged, strict=True):
+            self.fill(state, element)
+
+    def read(self, value: Value) -> Reader:
+        def element(at: Shape) -> Expr:
+            if (content := value.content) is not None and content.size:
+                if len(set(content.flat)) == 1:
+                    known = content.flat[0]
+                else:
+                    inside = all(isinstance(i, int) and 0 <= i < n for i, n in zip(at, content.shape, strict=True))
+                    known = content[at] if inside else None  # type: ignore[index]
+                if known is not None and known.symbols.isdisjoint(self.data):
+                    return known
+            return (self.readers.get(value) or self.input(value))(at)
+
+        return element
+
+    def stage(self, dtype: np.dtype, shape: Shape, element: Reader) -> Reader:
+        self.fill(buffer := Buffer(self.hint, working_type(dtype), shape), element)
+        return buffer
+
+    def join(self, dtype: np.dtype, shape: Shape, axis: int, parts: Sequence[tuple[Dim, Reader]]) -> Reader:
+        buffer = Buffer(self.hint, working_type(dtype), shape)
+        starts = [sum(size for size, _ in parts[:position]) for position in range(len(parts))]
+
+        def shifted(read: Reader, offset: Dim, at: Shape) -> Expr:
+            return read(replaced(at, axis, at[axis] + offset))
+
+        def element(at: Shape) -> Expr:
+            for start, (size, read) in zip(starts, parts, strict=True):
+                if within(at[axis] - start, size):
+                    return shifted(read, -start, at)
+            return buffer(at)
+
+        for start, (size, read) in zip(starts, parts, strict=True):
+            self.copy(replaced(shape, axis, size), partial(shifted, buffer, start), read)
+        return element
+
+    def scatter(self, base: Value, shape: Shape, target: Callable[[Shape], Shape], update: Reader, op: str) -> Reader:
+        self.fill(buffer := Buffer(self.hint, working_type(base.dtype), base.shape), self.read(base))
+        axes, at = span(shape)
+        place = target(at)
+        op = {"add": "or", "mul": "and", "max": "or", "min": "and"}.get(op, op) if base.dtype == BOOL else op
+        value = scalar.apply(op, buffer(place), update(at)) if op else update(at)
+        self.emit(Nest(axes, (buffer(place),), (value,), tuple(axis for axis in axes if axis.dim not in place)))
+        return buffer
+
+    def require(self, shape: Shape, holds: Reader, message: str) -> None:
+        axes, at = span(shape)
+        if 0 not in shape and (condition := holds(at)) is not TRUE:
+            self.emit(Check(axes, condition, message))
+
+    def input(self, value: Value) -> Buffer:
+        if value not in self.external:
+            hint, role = ("weight", Role.WEIGHT) if isinstance(value, Constant) else ("input", Role.INPUT)
+            self.external[value] = Buffer(hint, value.dtype, value.shape, role)
+        return self.external[value]
