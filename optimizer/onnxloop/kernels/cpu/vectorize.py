@@ -7,42 +7,27 @@ nest(i < 64):                      for j < 8 step 2:
                                      unroll(c < 2): y[8*(j + c):] = total[c]
 """
 
-from collections import ChainMap
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
 from onnxloop.graph import scalar
 from onnxloop.graph.scalar import BOOL, INT32, INT64, Expr, index
-from onnxloop.graph.symbolic import Dim, Symbol, at_most, estimate, exact_quotient, stride_of, substitute
+from onnxloop.graph.symbolic import Dim, Symbol, at_most, estimate
 from onnxloop.kernels.cost import TRANSCENDENTAL, cost_of, counters_of, work
+from onnxloop.kernels.cpu.builder import Builder, Copies, operation
 from onnxloop.kernels.cpu.ir import (
     For,
     Function,
-    InsertLane,
     RegisterTile,
-    Unroll,
     Vectorized,
-    has_vector_form,
-    is_contiguous,
 )
 from onnxloop.kernels.ir import (
     Block,
-    Branch,
     Buffer,
-    Declare,
-    Let,
     Nest,
-    Role,
-    Statement,
-    Store,
-    address_of,
-    buffer_of,
     extent,
-    position_of,
     with_nests,
 )
 from onnxloop.kernels.reductions import finds_position, first_term, identity, is_product, phases, starts_from_first
@@ -59,19 +44,10 @@ def vectorize(block: Block, lanes: int) -> Block:
     return with_nests(block, function)
 
 
-class _Copies(NamedTuple):
-    """`position` takes the values from `start` on side by side, one for each value of `copy`."""
-
-    position: Symbol
-    start: Dim
-    copy: Symbol
-    active: Expr | None = None  # how many lanes count, unless all do
-
-
 class _Accumulator(NamedTuple):
     reduction: Expr
     term: Expr
-    copies: tuple[_Copies, ...]
+    copies: tuple[Copies, ...]
     total: Buffer  # for each copy and each split
     where: Buffer | None  # the position of the best element, if that is what is sought
 
@@ -79,143 +55,22 @@ class _Accumulator(NamedTuple):
         return self.total((*_current(self.copies), split))
 
 
-def _current(copies: Sequence[_Copies]) -> tuple[Dim, ...]:
+def _current(copies: Sequence[Copies]) -> tuple[Dim, ...]:
     return tuple(part.copy.dim for part in copies)
-
-
-def _op(op: str, *args: Expr) -> Expr:
-    """Unlike `scalar.apply`, it takes vectors and folds nothing."""
-    dtype = args[-1].dtype
-    return Expr(op, np.dtype((BOOL, dtype.shape)) if op in scalar.PREDICATES else dtype, args)
 
 
 def _combined(reduction: Expr, x: Expr, total: Expr) -> Expr:
     kind = reduction.data[0].removeprefix("arg")
     if kind in ("sum", "prod"):
-        return _op("add" if kind == "sum" else "mul", total, x)
-    return _op("larger" if kind == "max" else "smaller", x, total)
+        return operation("add" if kind == "sum" else "mul", total, x)
+    return operation("larger" if kind == "max" else "smaller", x, total)
 
 
 def _beats(reduction: Expr, x: Expr, best: Expr) -> Expr:
-    return _op("lt", best, x) if reduction.data[0] == "argmax" else _op("lt", x, best)
+    return operation("lt", best, x) if reduction.data[0] == "argmax" else operation("lt", x, best)
 
 
-class _Builder:
-    """Emits statements. Each expression is lowered once in a block: to a vector if it depends on `lane`."""
-
-    def __init__(self, lanes: int):
-        self.lanes, self.lane = lanes, Symbol("lane", limit=lanes)
-        self.active: Expr | None = None  # how many lanes count here, unless all do
-        self.statements: list[Statement] = []
-        self.values: ChainMap[Expr, Expr] = ChainMap()
-
-    @contextmanager
-    def inside(self, around: Callable[[Block], Statement]) -> Iterator[None]:
-        outer = self.statements, self.values, self.active
-        self.statements, self.values = [], self.values.new_child()
-        yield
-        statement = around(tuple(self.statements))
-        self.statements, self.values, self.active = outer
-        self.statements.append(statement)
-
-    def unless_empty(self, size: Dim) -> AbstractContextManager[None]:
-        if at_most(1, size):
-            return nullcontext()
-        return self.inside(lambda body: Branch(_op("lt", index(0), index(size)), body, ()))
-
-    @contextmanager
-    def each(self, copies: Sequence[_Copies]) -> Iterator[None]:
-        with ExitStack() as stack:
-            for position, start, copy, active in copies:
-                stack.enter_context(self.inside(partial(Unroll, copy, position=position, start=start)))
-                self.active = self.let(active) if active else self.active
-            yield
-
-    def let(self, value: Expr) -> Expr:
-        self.statements.append(Let(value))
-        return value
-
-    def store(self, target: Expr, value: Expr, active: Expr | None = None) -> None:
-        self.statements.append(Store(target, value, active))
-
-    def register(self, hint: str, dtype: np.dtype, copies: Sequence[_Copies], *more: int) -> Buffer:
-        buffer = Buffer(hint, dtype, (*(extent(part.copy) for part in copies), *more), Role.REGISTER)
-        self.statements.append(Declare(buffer))
-        return buffer
-
-    def vector_type(self, dtype: np.dtype) -> np.dtype:
-        return np.dtype((dtype, (self.lanes,)))
-
-    def splat(self, value: Expr) -> Expr:
-        return Expr("splat", self.vector_type(value.dtype), (value,))
-
-    def reduce(self, reduction: Expr) -> None:
-        raise NotImplementedError
-
-    def value(self, expr: Expr) -> Expr:
-        if expr.op == "const" or (expr.op == "index" and isinstance(expr.data, int)):
-            return expr
-        if found := self.values.get(expr):
-            return found
-        if expr.op == "reduce":
-            self.reduce(expr)
-        elif self.lane not in expr.symbols:
-            self.values[expr] = self.let(scalar.with_operands(expr, self.value))
-        else:
-            vector = self._vector_operation(expr)
-            self.values[expr] = self.let(vector) if vector else self._lane_by_lane(expr)
-        return self.values[expr]
-
-    def vector(self, expr: Expr) -> Expr:
-        return self.value(expr) if self.lane in expr.symbols else self.splat(self.value(expr))
-
-    def _vector_operation(self, expr: Expr) -> Expr | None:
-        dtype = self.vector_type(expr.dtype)
-        if expr.op == "index" and stride_of(expr.data, self.lane) == 1 and expr.dtype.kind == "i":
-            first = scalar.with_operands(index(substitute(expr.data, {self.lane: 0}), expr.dtype), self.value)
-            return _op("add", self.splat(first), Expr("cast", dtype, (Expr("iota", self.vector_type(INT32)),)))
-        if not has_vector_form(expr) or (expr.op == "load" and not is_contiguous(expr, self.lane)):
-            return None
-        if expr.op != "load":
-            return Expr(expr.op, dtype, tuple(map(self.vector, expr.args)))
-        whole = Expr("vector_load", dtype, tuple(filter(None, self._span(expr))))
-        if (stride := stride_of(address_of(expr), self.lane)) == 1 or stride is None:
-            return whole
-        first = self.vector(scalar.substitute(expr, {self.lane: 0}))
-        return _op("select", self.value(index(stride).equals(0)), first, whole)
-
-    def _span(self, access: Expr) -> tuple[Expr, Expr | None]:
-        """Where a contiguous access starts, and how many elements it may touch, unless a whole vector."""
-        aligned = exact_quotient(position_of(access)[-1] - self.lane.dim, self.lanes) is not None
-        first = scalar.with_operands(scalar.substitute(access, {self.lane: 0}), self.value)
-        return first, None if aligned and buffer_of(access).padded else self.active
-
-    def _in_lane(self, expr: Expr) -> Expr:
-        value = self.value(expr)
-        return Expr("extract", expr.dtype, (value, index(self.lane.dim))) if self.lane in expr.symbols else value
-
-    def _lane_by_lane(self, expr: Expr) -> Expr:
-        result = self.register("lanes", self.vector_type(expr.dtype), ())
-        self.store(result(()), self.splat(expr.like(0)))
-        insert = InsertLane(result, self.lane, scalar.with_operands(expr, self._in_lane))
-        self.statements.append(Unroll(self.lane, (insert,), active=None if expr.op == "index" else self.active))
-        return result(())
-
-    def stores(self, nest: Nest, vectors: bool) -> None:
-        """Values and positions are all read before anything is stored."""
-        values = [*map(self.vector if vectors else self.value, nest.values)]
-        places = [scalar.with_operands(target, self._in_lane) for target in nest.targets]
-        for target, place, expr, value in zip(nest.targets, places, nest.values, values, strict=True):
-            if not vectors:
-                self.store(place, value)
-            elif stride_of(address_of(target), self.lane) == 1:
-                first, active = self._span(target)
-                self.store(first, value, active)
-            else:
-                self.statements.append(Unroll(self.lane, (Store(place, self._in_lane(expr)),), active=self.active))
-
-
-class _Nest(_Builder):
+class _Nest(Builder):
     def __init__(self, nest: Nest, lanes: int):
         super().__init__(lanes)
         self.plan, self.vectors = nest.plan_as(Vectorized), Symbol("vector")
@@ -236,7 +91,9 @@ class _Nest(_Builder):
     def _loop(
         self, counter: Symbol, start: Dim | None, op: str, left: Dim, right: Dim, step: int = 1, rolled: bool = True
     ) -> AbstractContextManager[None]:
-        return self.inside(partial(For, counter, start, _op(op, index(left), index(right)), step=step, rolled=rolled))
+        return self.inside(
+            partial(For, counter, start, operation(op, index(left), index(right)), step=step, rolled=rolled)
+        )
 
     def _rows(self) -> None:
         if not (row := self.plan.row):
@@ -245,20 +102,20 @@ class _Nest(_Builder):
         start = Symbol("row")
         for number, tile in enumerate(self.plan.tiles):
             with self._loop(start, None if number else 0, "le", start.dim + tile.rows, extent(row), tile.rows):
-                self._columns(tile, (_Copies(row, start.dim, Symbol("r", limit=tile.rows)),))
+                self._columns(tile, (Copies(row, start.dim, Symbol("r", limit=tile.rows)),))
 
-    def _columns(self, tile: RegisterTile, rows: tuple[_Copies, ...]) -> None:
+    def _columns(self, tile: RegisterTile, rows: tuple[Copies, ...]) -> None:
         if not self.plan.axis:
             self._register_tile(rows, tile.splits)
             return
         for columns in self._strips(self.vectors, extent(self.plan.axis), self.lanes, tile.width):
             self._register_tile((*rows, columns), tile.splits)
 
-    def _strips(self, position: Symbol, size: Dim, lanes: int, width: int) -> Iterator[_Copies]:
+    def _strips(self, position: Symbol, size: Dim, lanes: int, width: int) -> Iterator[Copies]:
         """Loops that cover `size` elements, `width` vectors at a time and then the remainder."""
         columns = position is self.vectors
         start, name = Symbol("j" if columns else "k"), "c" if columns else "s"
-        full = _Copies(position, start.dim, Symbol(name, limit=width))
+        full = Copies(position, start.dim, Symbol(name, limit=width))
         if isinstance(size, int):
             rounds, left = divmod(size, lanes * width)
             if rounds:
@@ -267,21 +124,21 @@ class _Nest(_Builder):
                     yield full
             if left:
                 copy = Symbol(name, limit=-(-left // lanes))
-                last = _op("eq", index(copy.dim, INT32), index(extent(copy) - 1, INT32))
-                active = _op("select", last, index(left % lanes, INT32), index(lanes, INT32))
-                yield _Copies(position, rounds * width, copy, active if left % lanes else None)
+                last = operation("eq", index(copy.dim, INT32), index(extent(copy) - 1, INT32))
+                active = operation("select", last, index(left % lanes, INT32), index(lanes, INT32))
+                yield Copies(position, rounds * width, copy, active if left % lanes else None)
         elif lanes > 1 and at_most(size, lanes):
             with self.unless_empty(size):
-                yield _Copies(position, 0, Symbol(name, limit=1), index(size, INT32))
+                yield Copies(position, 0, Symbol(name, limit=1), index(size, INT32))
         else:
             with self._loop(start, 0, "le", (start.dim + width) * lanes, size, width):
                 yield full
             if lanes * width > 1:
-                active = Expr("cast", INT32, (_op("min", index(lanes), index(size - start.dim * lanes)),))
+                active = Expr("cast", INT32, (operation("min", index(lanes), index(size - start.dim * lanes)),))
                 with self._loop(start, None, "lt", start.dim * lanes, size):
-                    yield _Copies(position, start.dim, Symbol(name, limit=1), active if lanes > 1 else None)
+                    yield Copies(position, start.dim, Symbol(name, limit=1), active if lanes > 1 else None)
 
-    def _register_tile(self, copies: tuple[_Copies, ...], splits: int) -> None:
+    def _register_tile(self, copies: tuple[Copies, ...], splits: int) -> None:
         for group in phases(self.nest):
             for across in (False, True):
                 if members := [r for r in group if (r.data[1] in self.plan.across) == across]:
@@ -291,7 +148,7 @@ class _Nest(_Builder):
         with self.each(copies):
             self.stores(self.nest, vectors=bool(self.plan.axis))
 
-    def _interleave(self, copies: tuple[_Copies, ...]) -> None:
+    def _interleave(self, copies: tuple[Copies, ...]) -> None:
         """Each costly function for all copies in turn, so that the processor always has independent work in view."""
         counters = counters_of(self.nest)
         for expr in sorted(scalar.walk(*self.nest.values), key=lambda expr: expr.depth):
@@ -304,7 +161,7 @@ class _Nest(_Builder):
     def reduce(self, reduction: Expr) -> None:
         self._reduce_together([reduction], (), 1)
 
-    def _reduce_together(self, group: list[Expr], copies: tuple[_Copies, ...], splits: int) -> None:
+    def _reduce_together(self, group: list[Expr], copies: tuple[Copies, ...], splits: int) -> None:
         size, across = extent(group[0].data[1]), group[0].data[1] in self.plan.across
         lanes, counter = self.lanes if across else 1, Symbol("k")
         if isinstance(size, int):
@@ -322,7 +179,7 @@ class _Nest(_Builder):
             self._conclude(total, splits, across)
 
     def _accumulator(
-        self, reduction: Expr, position: Dim, copies: tuple[_Copies, ...], splits: int, across: bool
+        self, reduction: Expr, position: Dim, copies: tuple[Copies, ...], splits: int, across: bool
     ) -> _Accumulator:
         counter, by_lanes = reduction.data[1], self.lane in reduction.symbols
         own = tuple(c for c in copies if c.position in reduction.symbols or (by_lanes and c.position is self.vectors))
@@ -348,14 +205,14 @@ class _Nest(_Builder):
         lowered = self.vector if total.dtype.shape else self.value
         mask = Expr("first_lanes", self.vector_type(BOOL), (self.active,)) if masked and self.active else None
         if is_product(reduction) and term.op == "mul":
-            result = _op("fma", *map(lowered, term.args), total)
+            result = operation("fma", *map(lowered, term.args), total)
         else:
             result = _combined(reduction, lowered(term), total)
         if running.where:
             where, better = running.where(_current(running.copies)), _beats(reduction, lowered(term), total)
             here = lowered(index(position, where.dtype.base))
-            self.store(where, _op("select", _op("and", better, mask) if mask else better, here, where))
-        self.store(total, _op("select", mask, result, total) if mask else result)
+            self.store(where, operation("select", operation("and", better, mask) if mask else better, here, where))
+        self.store(total, operation("select", mask, result, total) if mask else result)
 
     def _conclude(self, running: _Accumulator, splits: int, across: bool) -> None:
         reduction, at = running.reduction, _current(running.copies)
@@ -372,7 +229,7 @@ class _Nest(_Builder):
                 where = running.where(at)
                 if across:  # the first position among the lanes that hold the best value
                     last = self.splat(index(extent(reduction.data[1]), where.dtype.base))
-                    candidates = _op("select", _beats(reduction, self.splat(value), total), last, where)
+                    candidates = operation("select", _beats(reduction, self.splat(value), total), last, where)
                     where = Expr("min_lanes", where.dtype.base, (candidates,))
                 value = where if where.dtype == dtype else Expr("cast", dtype, (where,))
             self.store(result, value)
