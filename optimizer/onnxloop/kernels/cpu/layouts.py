@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 from onnxloop.graph import scalar
 from onnxloop.graph.scalar import FLOAT16, Expr
@@ -62,6 +62,8 @@ def _moved(buffer: Buffer, dim: int, at: Shape) -> Expr:
 class _Chooser:
     def __init__(self, lanes: int, body: Block):
         self.lanes = lanes
+        self.scalar_costs, self.only_dim = cache(_scalar_costs), cache(_only_dim)
+        self.is_streamed = cache(lambda load, axis: is_packable(load) or is_contiguous(load, axis))
         self.free: Layouts = {buffer: None for statement in body for buffer in statement.buffers if buffer.is_scratch}
 
     def greedy(self, nests: list[tuple[Nest, int]], first: Vectorized) -> tuple[float, dict[Nest, Vectorized], Layouts]:
@@ -77,7 +79,7 @@ class _Chooser:
         return total, choices, layouts
 
     def options(self, nest: Nest, layouts: Layouts) -> list[Vectorized]:
-        exprs = [*scalar.walk(*nest.targets, *nest.values)]
+        exprs = self.scalar_costs(nest)
         stored = [buffer_of(expr).dtype for expr in exprs if expr.op == "load"]
 
         def possible(axis: Symbol) -> bool:
@@ -99,9 +101,8 @@ class _Chooser:
         return math.ceil(size / self.lanes) / size * (1 if isinstance(extent(axis), int) else _UNKNOWN_LENGTH)
 
     def _cost(self, nest: Nest, choice: Vectorized, layouts: Layouts) -> float:
-        counters, total = counters_of(nest), 0.0
-        for expr in scalar.walk(*nest.targets, *nest.values):
-            cost = float(cost_of(expr) + (expr.op == "load")) * estimate(repeats(expr, counters))
+        total = 0.0
+        for expr, cost in self.scalar_costs(nest).items():
             own = {expr.data[1]} if expr.op == "reduce" else set()
             axis = choice.axis or min(choice.across & (expr.symbols | own), key=lambda k: k.key, default=None)
             if axis and (axis not in expr.symbols or self._is_vector(expr, axis, layouts)):
@@ -109,16 +110,22 @@ class _Chooser:
             elif axis:
                 cost = max(cost, 1) * BY_LANES
             total += cost + ACROSS_LANES * (axis in own)
-        streams = choice.across and weight_bytes(nest) and len(nest.axes) > 1  # no tile of rows and columns then
+        streams = choice.across and len(nest.axes) > 1 and weight_bytes(nest)  # no tile of rows and columns then
         return total * nest.trips * (2 if streams else 1)
 
     def _is_vector(self, expr: Expr, axis: Symbol, layouts: Layouts) -> bool:
         if expr.op != "load":
             return expr.op == "index" or has_vector_form(expr)
         if buffer_of(expr) not in layouts:
-            return is_packable(expr) or is_contiguous(expr, axis)
-        dim = _only_dim(expr, axis)
+            return self.is_streamed(expr, axis)
+        dim = self.only_dim(expr, axis)
         return dim is not None and layouts[buffer_of(expr)] in (None, dim)
+
+
+def _scalar_costs(nest: Nest) -> dict[Expr, float]:
+    """Of each expression at one position of the nest, without vectors."""
+    counters, exprs = counters_of(nest), scalar.walk(*nest.targets, *nest.values)
+    return {expr: (cost_of(expr) + (expr.op == "load")) * estimate(repeats(expr, counters)) for expr in exprs}
 
 
 def _only_dim(access: Expr, axis: Symbol) -> int | None:
