@@ -117,7 +117,7 @@ def test_a_data_file_that_shrinks_meanwhile(tmp_path):
 def test_memory_grows_by_little_more_than_the_weights(tmp_path):
     benchmark, peaks, weights = runpy.run_path(str(BENCHMARK)), [], []
     script = """if True:
-        import sys, onnxloop, onnxloop.external as external
+        import sys, onnxloop, onnxloop.io.external as external
         external.MOST_BYTES_READ_WHOLE = external.MOST_BYTES_READ_OF_LARGE = 1 << 20
         print(onnxloop.optimize(sys.argv[1], sys.argv[2], sample=sys.argv[3]).check.status)"""
     np.savez(tmp_path / "sample.npz", x=normal(2, 1024))

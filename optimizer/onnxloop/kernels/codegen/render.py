@@ -136,7 +136,7 @@ class Renderer:
         if op == "index":
             return self.dim(expr.data)
         if op == "load":
-            return f"widen_f16({self.load(expr)})" if buffer_of(expr).dtype == FLOAT16 else self.load(expr)
+            return f"widen_f16({self.element(expr)})" if buffer_of(expr).dtype == FLOAT16 else self.element(expr)
         args = [self.scalar(arg) for arg in expr.args]
         if op in ("add", "sub", "mul", "neg") and expr.dtype.kind in "iu":  # in CUDA only unsigned integers wrap
             args = [f"({'u64' if expr.dtype.itemsize == 8 else 'u32'}){arg}" for arg in args]
@@ -149,9 +149,6 @@ class Renderer:
         if op == "cast" and expr.args[0].dtype.kind == "f" and expr.dtype.kind != "f":
             return f"truncate_{name if name == 'u64' else 'i64' if name in ('i64', 'u32') else 'i32'}({args[0]})"
         return args[0] if op == "cast" else f"{op}_{name}({', '.join(args)})"
-
-    def load(self, access: Expr) -> str:
-        return self.element(access)
 
     def store(self, target: Expr, text: str) -> None:
         self.line(f"{self.element(target)} = {f'narrow_f16({text})' if buffer_of(target).dtype == FLOAT16 else text};")
