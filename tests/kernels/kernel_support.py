@@ -82,3 +82,11 @@ def programs_of(model, **settings):
     result, programs = extract_kernels(model, Settings(**settings), journal)
     called = {node.op_type for node in nodes(usual(result))}
     return [program for name, program in programs.items() if name in called], journal
+
+
+def assert_snapshot(name, text):
+    """`ONNXLOOP_UPDATE_SNAPSHOTS=1` rewrites it."""
+    path = Path(__file__).with_name("snapshots") / f"{name}.txt"
+    if os.environ.get("ONNXLOOP_UPDATE_SNAPSHOTS"):
+        path.write_text(text)
+    assert text == path.read_text()

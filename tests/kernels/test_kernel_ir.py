@@ -1,12 +1,10 @@
-"""The kernel IR's printer and verifier. `ONNXLOOP_UPDATE_SNAPSHOTS=1` rewrites the snapshots."""
+"""The kernel IR's printer and verifier."""
 
-import os
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 import pytest
-from kernel_support import programs_of
+from kernel_support import assert_snapshot, programs_of
 
 from onnxloop.analysis.machine import AVX2
 from onnxloop.graph.scalar import FLOAT32, INT64, Expr, index, reduce
@@ -21,7 +19,6 @@ from onnxloop.kernels.verifier import InvalidProgramError, verify
 from onnxloop.passes.journal import Journal, Settings
 from support import normal, parse
 
-SNAPSHOTS = Path(__file__).with_name("snapshots")
 MODELS = {
     "rnn": lambda: parse(
         """g (float[T,B,20] x, float[B,20] h0) => (float[B,20] last) {
@@ -46,10 +43,8 @@ def steps_of(name):
 
 @pytest.mark.parametrize(("name", "step"), [("rnn", "allocate"), ("rnn", "vectorize"), ("lookups", "vectorize")])
 def test_a_scheduled_kernel_matches_its_snapshot(name, step):
-    text, path = steps_of(name)[step], SNAPSHOTS / f"{name}.{step}.txt"
-    if os.environ.get("ONNXLOOP_UPDATE_SNAPSHOTS"):
-        path.write_text(text)
-    assert text == path.read_text() == steps_of(name)[step]
+    assert_snapshot(f"{name}.{step}", text := steps_of(name)[step])
+    assert text == steps_of(name)[step]
 
 
 def test_every_step_is_dumped_without_names_from_the_model():

@@ -55,9 +55,8 @@ def races(block: Block) -> Iterator[str]:
         if isinstance(statement, Barrier | ExitIfFailed) and is_barrier(statement) and statement.level is not level:
             yield f"a barrier for the {statement.level.name.lower()} stands where a {level.name.lower()} runs"
     slots = {statement.slots for statement in walk(block) if isinstance(statement, NextEpoch)}
-    for buffer in _unordered(block, Footprint(), Level.GRID):
-        if buffer not in slots:
-            yield f"no barrier lies between a write and a read of '{buffer.hint}'"
+    for hint in sorted(buffer.hint for buffer in set(_unordered(block, Footprint(), Level.GRID)) - slots):
+        yield f"no barrier lies between a write and a read of '{hint}'"
 
 
 def races_between_blocks(tile: TileLoop, in_global_memory: set[Buffer]) -> Iterator[str]:
@@ -65,7 +64,8 @@ def races_between_blocks(tile: TileLoop, in_global_memory: set[Buffer]) -> Itera
     plans = {s: s.plan for s in walk([tile]) if isinstance(s, Nest) and isinstance(s.plan, ThreadMapping)}
     partial = {b for nest, plan in plans.items() if plan.distributed and not plan.all_gather for b in nest.writes}
     slots = {statement.slots for statement in walk([tile]) if isinstance(statement, NextEpoch)}
-    for buffer in ((partial - slots) | (in_global_memory & tile.writes.keys())) & tile.reads.keys():
+    unordered = (partial - slots) | (in_global_memory & tile.writes.keys())
+    for buffer in filter(unordered.__contains__, tile.reads):
         yield f"one block reads what another writes to '{buffer.hint}'"
 
 

@@ -8,9 +8,9 @@ from onnxloop.graph import scalar
 from onnxloop.graph.scalar import Expr
 from onnxloop.graph.symbolic import Shape, Symbol, ceildiv, estimate
 from onnxloop.kernels.cost import counters_of
-from onnxloop.kernels.cuda.ir import Level, Preload, ThreadMapping, chain, expand, with_innermost
+from onnxloop.kernels.cuda.ir import Preload, ThreadMapping, chain, with_innermost
 from onnxloop.kernels.cuda.launches import Launch
-from onnxloop.kernels.ir import Block, Buffer, Nest, Role, Statement, TileLoop, extent
+from onnxloop.kernels.ir import Buffer, Nest, Role, TileLoop, extent, with_nests
 
 
 class Fragment(NamedTuple):
@@ -42,13 +42,13 @@ def preload_weights(launch: Launch) -> Launch:
         return launch
     preloads: dict[Fragment, Preload] = {}
 
-    def with_registers(nest: Statement, _: Level) -> Block:
-        if not isinstance(nest, Nest) or not isinstance(plan := nest.plan, ThreadMapping):
-            return (nest,)
+    def with_registers(nest: Nest) -> Nest:
+        if not isinstance(plan := nest.plan, ThreadMapping):
+            return nest
         found = [preloads.setdefault(fragment(nest, plan, load), _preload(nest, plan, load)) for load in plan.resident]
-        return (replace(nest, plan=replace(plan, registers=tuple(preload.registers for preload in found))),)
+        return replace(nest, plan=replace(plan, registers=tuple(preload.registers for preload in found)))
 
-    body = expand(chain(tile)[-1].body, with_registers, Level.BLOCK)
+    body = with_nests(chain(tile)[-1].body, with_registers)
     return replace(launch, body=(*allocations, with_innermost(tile, (*preloads.values(), *body))))
 
 

@@ -12,7 +12,7 @@ from onnxloop.kernels.cuda.residents import preload_weights
 from onnxloop.kernels.cuda.scan import chunk_scans
 from onnxloop.kernels.cuda.staging import stage_inputs
 from onnxloop.kernels.cuda.tiling import tile_loops
-from onnxloop.kernels.cuda.unrolling import unroll
+from onnxloop.kernels.cuda.unrolling import plan_reductions, unroll
 from onnxloop.kernels.ir import Program, Statement
 from onnxloop.kernels.trace import UNTRACED, Trace
 
@@ -21,7 +21,7 @@ def schedule(program: Program, trace: Trace = UNTRACED) -> Program:
     program = trace.run(program, tile_loops=tile_loops, chunk_scans=chunk_scans, stage_inputs=stage_inputs)
     for step in (map_threads, outline_launches, allocate):
         program = trace.record(step.__name__, step(program))
-    for change in (unroll, preload_weights, place_barriers, lower_all_gathers):
+    for change in (plan_reductions, preload_weights, place_barriers, unroll, lower_all_gathers):
         program = trace.record(change.__name__, _with_launches(program, change))
     return program
 

@@ -11,12 +11,21 @@ from onnxloop.graph.symbolic import Symbol, estimate
 from onnxloop.kernels.cost import work
 from onnxloop.kernels.cuda.ir import DistributedCheck, Level, ReductionLoop, ThreadMapping, Unroll, expand
 from onnxloop.kernels.cuda.launches import Launch
-from onnxloop.kernels.ir import Check, Nest, Statement, While, extent
+from onnxloop.kernels.ir import Check, Nest, Statement, While, extent, with_nests
 from onnxloop.kernels.reductions import phases
 
 _SHORT = 96  # iterations that are unrolled in full
 _UNKNOWN_LENGTH_FACTOR = 4
 _UNROLLED_WORK = 512  # of the steps whose loads are in flight at once
+
+
+def plan_reductions(launch: Launch) -> Launch:
+    def planned(nest: Nest) -> Nest:
+        if not isinstance(plan := nest.plan, ThreadMapping):
+            return nest
+        return replace(nest, plan=replace(plan, loops=tuple(_loop(phase, plan) for phase in phases(nest))))
+
+    return replace(launch, body=with_nests(launch.body, planned))
 
 
 def unroll(launch: Launch) -> Launch:
@@ -30,9 +39,7 @@ def _unrolled(statement: Statement, level: Level) -> Iterator[Statement]:
         ahead = _UNROLLED_WORK // max(estimate(work(statement.body)), 1) if level is Level.THREAD else 1
         yield Unroll(statement.counter, min(max(ahead, 1), GPU.loads_in_flight))
     elif isinstance(statement, Nest) and isinstance(plan := statement.plan, ThreadMapping):
-        loops = tuple(_loop(phase, plan) for phase in phases(statement))
         axes, shared = plan.serial, [reduction for phase in phases(statement) for reduction in phase]
-        statement = replace(statement, plan=replace(plan, loops=loops))
     elif isinstance(statement, Nest | Check) and not isinstance(statement, DistributedCheck):
         axes = statement.axes
     counters = (expr.data[1] for expr in scalar.walk(*statement.exprs) if expr.op == "reduce" and expr not in shared)
