@@ -110,7 +110,7 @@ def test_a_kernel_uploads_an_input_that_arrives_on_the_host(tmp_path):
 @pytest.fixture(scope="module")
 def on_every_card(tmp_path_factory):
     pytest.importorskip("nvidia.cu13")
-    return emulated(product(288), tmp_path_factory.mktemp("cards"), nvrtc=CAPABILITIES, cpu=True)  # a team of blocks
+    return emulated(product(288), tmp_path_factory.mktemp("cards"), nvrtc=CAPABILITIES, cpu=True)  # a group of blocks
 
 
 @pytest.mark.parametrize("path", PATHS)

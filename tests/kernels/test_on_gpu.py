@@ -40,7 +40,7 @@ def test_the_driver_takes_the_ptx(tmp_path, folder):
         (neighbours(), [counted_down(steps) for steps in range(1, 200)]),
         (parse(SHAPE_AS_DATA), [{"x": normal(rows, 5, 2)} for rows in range(1, 99)]),
     ],
-    ids=["team", "large team", "neighbours", "shape"],
+    ids=["group", "large group", "neighbours", "shape"],
 )
 def test_threads_share_a_session(tmp_path, model, inputs):
     compare(on_card(model, tmp_path), model, inputs, threads=8)

@@ -33,7 +33,7 @@ from onnxloop.kernels.ir import (
     redirect,
     span,
 )
-from onnxloop.kernels.transforms.tiling import allocation_scopes
+from onnxloop.kernels.transforms.tiling import allocation_scopes, single_tile
 
 _CHUNKS = 32
 _FEWEST_STEPS = 256
@@ -87,7 +87,7 @@ def _scanned(tile: TileLoop, scopes: dict[Buffer, TileLoop | None]) -> Statement
     if worth is scalar.FALSE or handed_on or rereads or not (updates := _updates(steps, private)):
         return None
     passes = _Passes(tiles, steps, private, updates)
-    whole = TileLoop(Symbol("tile", limit=1), 1, 1, None, passes.build(before, after), True, WHOLE_GRID)
+    whole = single_tile(passes.build(before, after), WHOLE_GRID)
     return whole if worth is TRUE else Branch(worth, (whole,), (tile,))
 
 

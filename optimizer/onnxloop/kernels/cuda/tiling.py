@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from onnxloop.analysis.machine import GPU
-from onnxloop.graph.symbolic import Symbol, at_most, estimate, product
+from onnxloop.graph.symbolic import at_most, estimate, product
 from onnxloop.kernels.cost import weight_bytes, work
 from onnxloop.kernels.cuda.ir import ONE_THREAD
 from onnxloop.kernels.ir import (
@@ -20,7 +20,7 @@ from onnxloop.kernels.ir import (
     buffers_in,
     walk,
 )
-from onnxloop.kernels.transforms.tiling import Tiling, allocation_scopes, enclosed, state_axes, tile
+from onnxloop.kernels.transforms.tiling import Tiling, allocation_scopes, enclosed, single_tile, state_axes, tile
 
 _THREAD_ELEMENTS = 400  # of private buffers: more than a thread has registers, since most are not live at once
 
@@ -91,7 +91,7 @@ def _lone_loops(block: Block) -> Block:
         narrow = all(isinstance(s, Check | Nest) and not s.counters for s in statement.body)
         reduces = any(isinstance(s, Nest) and s.reductions for s in statement.body)
         others = buffers_in(other for other in block if other is not statement)
-        tile = TileLoop(Symbol("tile", limit=1), 1, 1, None, (statement,), True, ONE_THREAD)
+        tile = single_tile((statement,), ONE_THREAD)
         private = [buffer for buffer in statement.writes if buffer.is_scratch and buffer not in others]
         return tile if narrow and not reduces and _fits_a_thread(tile, private) else statement
 

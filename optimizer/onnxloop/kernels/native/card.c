@@ -77,8 +77,8 @@ const char *card_obstacle(int device, int kernel) {
     CHECK(describe_card(device, &card));
     for (const Function *function = cuda_functions; function->name; function++) {
         if (function->kernel != kernel) continue;
-        if (function->team != 1 && !card.cooperates) return "this card has no cooperative launches";
-        if (function->team > card.processors) return "this card has too few multiprocessors";
+        if (function->group != 1 && !card.cooperates) return "this card has no cooperative launches";
+        if (function->group > card.processors) return "this card has too few multiprocessors";
         if (function->shared_bytes > card.shared_bytes) return "this card has too little shared memory";
     }
     return NULL;

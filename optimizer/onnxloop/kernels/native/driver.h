@@ -6,7 +6,7 @@ typedef struct {
     const char *name;
     int kernel; // its place in `kernels_cuda`
     int threads;
-    int team;         // blocks that wait for each other; EVERY_BLOCK if all do
+    int group;        // blocks that wait for each other; EVERY_BLOCK if all do
     int shared_bytes; // that it cannot do without
 } Function;
 

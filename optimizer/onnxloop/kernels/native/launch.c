@@ -62,14 +62,14 @@ int64_t cuda_most_shared_bytes(void) {
     return current_module(&module) ? 0 : module->card.shared_bytes;
 }
 
-// Every kernel strides over its work, so any number of blocks that holds whole teams gives the same result.
+// Every kernel strides over its work, so any number of blocks that holds whole groups gives the same result.
 const char *cuda_launch(Call *call, int index, int64_t blocks, int64_t shared_bytes, void **arguments) {
     Module *module;
     if (blocks <= 0) return NULL;
     CHECK(current_module(&module));
     void *code = module->functions[index];
-    const int threads = cuda_functions[index].threads, team = cuda_functions[index].team;
-    if (team == 1 || blocks == 1) {
+    const int threads = cuda_functions[index].threads, group = cuda_functions[index].group;
+    if (group == 1 || blocks == 1) {
         if (blocks > 1 << 20) blocks = 1 << 20;
         CUDA(cuLaunchKernel(code, blocks, 1, 1, threads, 1, 1, shared_bytes, call->stream, arguments, NULL));
         return NULL;
@@ -77,7 +77,7 @@ const char *cuda_launch(Call *call, int index, int64_t blocks, int64_t shared_by
     int resident;
     CUDA(cuOccupancyMaxActiveBlocksPerMultiprocessor(&resident, code, threads, shared_bytes));
     resident *= module->card.processors;
-    if (blocks > resident) blocks = team == EVERY_BLOCK ? resident : resident / team * team;
+    if (blocks > resident) blocks = group == EVERY_BLOCK ? resident : resident / group * group;
     if (!blocks) return "this card has too few multiprocessors";
     CUDA(cuLaunchCooperativeKernel(code, blocks, 1, 1, threads, 1, 1, shared_bytes, call->stream, arguments));
     return NULL;

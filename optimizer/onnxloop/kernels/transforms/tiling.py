@@ -20,6 +20,7 @@ from onnxloop.kernels.ir import (
     Buffer,
     Check,
     Nest,
+    Plan,
     Role,
     Statement,
     TileLoop,
@@ -85,6 +86,10 @@ def alone(unit: Nest | While, axis: Symbol, length: int) -> TileLoop:
     return _apply([unit], _Alignment({unit: axis}, {}, set()), Tiling(unit, unit, axis, length), set())
 
 
+def single_tile(body: Block, plan: Plan | None = None) -> TileLoop:
+    return TileLoop(Symbol("tile", limit=1), 1, 1, None, body, parallel=True, plan=plan)
+
+
 def enclosed(block: Block, seed: Statement, joins: Callable[[Statement], bool]) -> Block:
     """`seed` and the neighbours that may come along as a loop of one tile, so that they have buffers of their own."""
     members = [seed]
@@ -93,7 +98,7 @@ def enclosed(block: Block, seed: Statement, joins: Callable[[Statement], bool]) 
         if joins(other) and any(_share(other, member) for member in members) and _around(block, grown):
             members = grown
     before, after = _around(block, members) or ([], [])
-    return (*before, TileLoop(Symbol("tile", limit=1), 1, 1, None, tuple(members), parallel=True), *after)
+    return (*before, single_tile(tuple(members)), *after)
 
 
 def allocation_scopes(block: Block, scope: TileLoop | None = None) -> dict[Buffer, TileLoop | None]:
