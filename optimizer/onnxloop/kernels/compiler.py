@@ -15,7 +15,8 @@ from onnxloop.kernels.cuda.nvrtc import compile_images
 from onnxloop.kernels.cuda.operands import host_inputs, name_residents
 from onnxloop.kernels.cuda.source import CudaSource, cuda_source, embedded
 from onnxloop.kernels.ir import Program
-from onnxloop.kernels.lower.groups import find_groups, gives_only_sizes, is_recurrent, stays_outside
+from onnxloop.kernels.lower.groups import find_groups, gives_only_sizes, stays_outside
+from onnxloop.kernels.lower.obstacles import is_recurrent
 from onnxloop.kernels.lower.operators import lower
 from onnxloop.kernels.lower.outline import Region, mark, outline, results_of
 from onnxloop.kernels.trace import UNTRACED, Trace

@@ -3,34 +3,30 @@
 from collections import Counter
 from collections.abc import Callable
 from functools import cache, partial
-from typing import NamedTuple
 
 from onnxloop.analysis.machine import ANY_CPU
-from onnxloop.graph.ir import TENSOR, Graph, Node, Value, Weight, is_plain
+from onnxloop.graph.ir import Graph, Node, Value, Weight
 from onnxloop.graph.loop import Loop, enclosing_loop
 from onnxloop.graph.symbolic import as_atom, at_most, estimate, product, symbols
 from onnxloop.kernels.cost import KERNEL_START_SECONDS, CompileTime, CostModel
-from onnxloop.kernels.lower import cells
+from onnxloop.kernels.lower.obstacles import (
+    KERNEL_SECONDS,
+    compile_time,
+    is_recurrent,
+    obstacle,
+)
 from onnxloop.kernels.lower.outline import results_of
-from onnxloop.ops.elements import runtime_checks
-from onnxloop.ops.recurrent import is_cell
-from onnxloop.ops.table import OPERATORS, UnknownError, operator_of
+from onnxloop.ops.table import operator_of
 from onnxloop.passes.journal import Entry
 from onnxloop.passes.rewriting import Context
 
 _FEWEST_OPERATORS = 3  # in a group without a loop
 _COST = CostModel(ANY_CPU)
 # Budgets for the estimated time to compile.
-_KERNEL_SECONDS = 23
 _QUADRATIC_SECONDS = 2.6  # of one kernel
 _LOOP_FREE_SECONDS = 10  # of all the different kernels without a loop together
 _VIEWS = ("Identity", "Squeeze", "Transpose", "Unsqueeze")
 _PRODUCTS = ("Conv", "Einsum", "Gemm", "MatMul")
-
-
-class Obstacle(NamedTuple):
-    node: Node
-    reason: str
 
 
 def is_size(value: Value) -> bool:
@@ -43,52 +39,6 @@ def is_size(value: Value) -> bool:
 
 def gives_only_sizes(node: Node) -> bool:
     return all(map(is_size, filter(None, node.outputs)))
-
-
-def obstacle(node: Node) -> Obstacle | None:
-    """The first node, at any depth, that keeps `node` out of a kernel."""
-    inner = sorted(node.walk(), key=lambda part: bool(part.bodies))  # a cause comes before the loop that it unsettles
-    if _compile_time([node]).seconds > _KERNEL_SECONDS:
-        return Obstacle(node, f"its {len(inner):,} nodes would take too long to compile")
-    try:
-        for part in inner:
-            _require_formula(part)
-        for part in inner:
-            _require_fixed_sizes(part, node)
-    except UnknownError as error:
-        return Obstacle(part, str(error))
-    return None
-
-
-def _require_formula(node: Node) -> None:
-    if not (node.bodies or is_cell(node) or (node.op in OPERATORS and not node.domain)):
-        raise UnknownError(f"kernels have no {node.op}")
-    for value in filter(None, [*node.inputs, *node.outputs, *(v for body in node.bodies for v in body.outputs)]):
-        if value.type != TENSOR or value.shape is None or not is_plain(value.dtype):
-            raise UnknownError(f"'{value.name}' is not a numeric tensor of known rank")
-    if isinstance(node, Loop):
-        if changing := [carry.current for carry in node.carries if not node.keeps_shape(carry)]:
-            raise UnknownError(f"the shape of '{changing[0].name}' may change from step to step")
-    elif node.bodies and (node.op != "If" or node.domain):
-        raise UnknownError(f"kernels have no {node.op} of this form")
-    elif is_cell(node):
-        cells.activations(node)
-    elif not node.bodies:
-        runtime_checks(node)
-
-
-def _require_fixed_sizes(node: Node, root: Node) -> None:
-    """All memory is set aside before the kernel starts, except for the rows of a loop with an early exit."""
-    for value in filter(None, node.outputs):
-        for symbol in symbols(*value.shape):
-            origin = symbol.origin[0]
-            inside = origin.producer is root or any(body.defines(origin) for body in root.bodies)
-            if inside and not (node is root and isinstance(root, Loop) and symbol is root.count_symbol):
-                raise UnknownError(f"the shape of '{value.name}' depends on data or on the step")
-
-
-def is_recurrent(node: Node) -> bool:
-    return isinstance(node, Loop) or is_cell(node)
 
 
 def _has_loop(group: list[Node]) -> bool:
@@ -120,7 +70,7 @@ def find_groups(graph: Graph, context: Context) -> list[list[Node]]:
     plain = {
         group[0]: (enclosing_loop(group[0].graph) is None, _form(group)) for group in groups if not _has_loop(group)
     }
-    seconds = {plain[group[0]]: _compile_time(group).seconds for group in groups if group[0] in plain}
+    seconds = {plain[group[0]]: compile_time(group).seconds for group in groups if group[0] in plain}
     counts, room, chosen = Counter(plain.values()), float(_LOOP_FREE_SECONDS), set()
     for kind in sorted(counts, key=lambda kind: (kind[0], -counts[kind], -len(kind[1]))):  # those that run most often
         if seconds[kind] <= room:
@@ -215,11 +165,6 @@ def _components(graph: Graph, eligible: Callable[[Node], bool]) -> list[list[Nod
     return [part for group in sorted(groups.values(), key=lambda group: level[group[0]]) for part in _split(group)]
 
 
-def _compile_time(group: list[Node]) -> CompileTime:
-    nodes = sum(len(node.walk()) for node in group)
-    return CompileTime(nodes, len(group), sum(map(is_recurrent, group)))
-
-
 def _split(group: list[Node]) -> list[list[Node]]:
     """Consecutive parts within the budgets.
 
@@ -240,8 +185,8 @@ def _split(group: list[Node]) -> list[list[Node]]:
 def _longest_part(group: list[Node], quadratic_seconds: float) -> int:
     time = CompileTime()
     for length, node in enumerate(group):
-        time = time.plus(_compile_time([node]))
-        if length and (time.quadratic > quadratic_seconds or time.seconds > _KERNEL_SECONDS):
+        time = time.plus(compile_time([node]))
+        if length and (time.quadratic > quadratic_seconds or time.seconds > KERNEL_SECONDS):
             return length
     return len(group)
 
