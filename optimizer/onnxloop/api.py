@@ -12,7 +12,7 @@ from onnxloop.driver.bisection import Build
 from onnxloop.driver.choice import Choice, on_best_device
 from onnxloop.driver.job import Job, Model, pass_summaries
 from onnxloop.driver.specialize import specialize
-from onnxloop.driver.wrapping import wrap_model
+from onnxloop.driver.wrapping import Wiring, wrap_model
 from onnxloop.errors import OnnxloopError
 from onnxloop.graph.protos import name_nodes, names_of
 from onnxloop.integrations import surgeon
@@ -142,8 +142,9 @@ def run(model: Model, **options: Unpack[keywords.Run]) -> Result:
 def wrap(model: Model, output: FilePath | None = None, **options: Unpack[keywords.Wrap]) -> Result:
     """Turn a one-step model into a whole-sequence model. `state` maps an input to the output that feeds it."""
     with Job("wrap", options, output) as job:
-        step = job.read(model)
-        wrapped = wrap_model(step, options.get("state") or {}, split_names(options["slice"]))
+        states, chosen = options.get("state") or {}, options.get("choose") or {}
+        wiring = Wiring.of(states, split_names(options.get("slice") or ()), chosen, options.get("until") or "")
+        wrapped = wrap_model(step := job.read(model), wiring)
         return job.deliver(Result("wrap", wrapped, Summary.of(wrapped), Summary.of(step)))
 
 

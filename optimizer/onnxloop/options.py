@@ -84,8 +84,10 @@ class Run(Reading, Sampling, Loading, Gates, total=False):
 
 
 class Wrap(Reading, total=False):
-    slice: Required[Names]
+    slice: Names
     state: Mapping[str, str] | None
+    choose: Mapping[str, str] | None
+    until: str | None
 
 
 class Grad(Reading, total=False):

@@ -59,3 +59,77 @@ def test_a_state_may_grow():
 def test_bad_names_are_refused(sliced, state, message):
     with pytest.raises(OnnxloopError, match=message):
         onnxloop.wrap(parse(STEP), slice=sliced, state=state)
+
+
+DECODER = """
+    g (int32[{tokens}] token, float[B,5] h, float[5,5] table) => (float[{scores}] scores, float[B,5] h_next) {{
+        rows = Gather(table, token)
+        {body}
+    }}"""
+ONE_TOKEN = DECODER.format(tokens="B", scores="B,5", body="h_next = Sub(rows, h) scores = Sin(h_next)")
+PROMPT = DECODER.format(
+    tokens="B,L",
+    scores="B,L,5",
+    body="""one = Constant <value = int64[1] {1}> ()
+        read = ReduceSum <keepdims = 0> (rows, one)
+        h_next = Sub(read, h)
+        state = Unsqueeze(h_next, one)
+        scores = Mul(rows, state)""",
+)
+
+
+@pytest.mark.parametrize("optimized", [False, True])
+@pytest.mark.parametrize("ends", [(), (3,), (4, 0, 2)])
+@pytest.mark.parametrize(("text", "first"), [(ONE_TOKEN, [0, 1, 2]), (PROMPT, [[0, 1], [2, 2], [4, 3]])])
+def test_a_chosen_token_is_fed_back_until_each_row_has_ended(text, first, ends, optimized):
+    until = f"token={','.join(map(str, ends))}" if ends else None
+    model = onnxloop.wrap(parse(text), state={"h": "h_next"}, choose={"token": "scores"}, until=until).model
+    onnx.checker.check_model(model, full_check=True)
+    assert [value.name for value in model.graph.output] == ["h_next", "token_chosen"]
+    model = onnxloop.optimize(model, check=False).model if optimized else model
+    feed = {"token": np.int32(first), "h": floats(3, 5), "table": floats(5, 5)}
+    final, tokens = outputs_of(model, feed | {"max_steps": np.array(9)})
+    assert len(outputs_of(model, feed | {"max_steps": np.array(0)})[1]) == 0
+    expected, ended = [], np.zeros(3, bool)
+    while len(expected) < 9 and not ended.all():
+        scores, feed["h"] = outputs_of(parse(text), feed)
+        best = np.where(ended, ends[:1] or 0, scores.reshape(3, -1, 5)[:, -1].argmax(1))
+        ended |= np.isin(best, ends)
+        feed["token"] = np.int32(best if text == ONE_TOKEN else best[:, None])
+        expected.append(feed["token"].tolist())
+    assert tokens.tolist() == expected
+    assert len(ends) < 3 or len(expected) < 9
+    np.testing.assert_allclose(final, feed["h"], atol=1e-5)
+
+
+HALVING = """
+    g (float[2] x) => (float[2] y, bool[2] small) <float half = {0.5}> {
+        y = Mul(x, half)
+        small = Less(y, half)
+    }"""
+
+
+@pytest.mark.parametrize("opset", [9, 18])
+@pytest.mark.parametrize(("limit", "last"), [(2, [0.25, 1.0]), (99, [0.0625, 0.25])])
+def test_it_stops_once_an_output_is_all_true(limit, last, opset):
+    step = parse(HALVING)
+    step.opset_import[0].version = opset
+    model = onnxloop.wrap(step, state={"x": "y"}, until="small").model
+    y, small = outputs_of(model, {"x": np.float32([1, 4]), "max_steps": np.array(limit)})
+    assert (y.tolist(), len(small)) == (last, min(limit, 4))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"choose": {"h": "scores"}}, "not of type int32"),
+        ({"choose": {"token": "z"}}, "no output 'z'"),
+        ({"choose": {"token": "scores"}, "slice": "token"}, "also a state"),
+        ({"until": "scores"}, "not boolean"),
+        ({"until": "token=2"}, "neither --choose nor --state"),
+        ({"until": "token=end"}, "expected OUT or IN=2,3"),
+    ],
+)
+def test_bad_feedback_is_refused(options, message):
+    with pytest.raises(OnnxloopError, match=message):
+        onnxloop.wrap(parse(ONE_TOKEN), **options)

@@ -166,7 +166,7 @@ def test_a_named_file_replaces_the_pyproject(command):
     Path("options.toml").write_text('json = true\n[wrap]\nslice = ["x"]\nstate = { h = "o" }')
     onnx.save(parse("g (float[2] x, float[2] h) => (float[2] o) { o = Add(x, h) }"), "step.onnx")
     assert json.loads(command("wrap step.onnx -o out.onnx --config options.toml")[1])["after"]["loops"] == 1
-    assert command("wrap step.onnx -o out.onnx --no-config")[0] == 2
+    assert command("wrap step.onnx -o out.onnx --no-config")[0] == 1
 
 
 @pytest.mark.parametrize(
@@ -210,8 +210,8 @@ def test_sizes():
 def test_an_unknown_or_missing_keyword_is_a_type_error():
     with pytest.raises(TypeError, match="unexpected keyword argument 'target'"):
         onnxloop.optimize(running_sum(), target="linux-arm64")
-    with pytest.raises(TypeError, match="missing the keyword argument 'slice'"):
-        onnxloop.wrap(running_sum())
+    with pytest.raises(TypeError, match="missing the keyword argument 'wrt'"):
+        onnxloop.grad(running_sum())
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such signals")

@@ -32,7 +32,7 @@ _VERBS = {
     "triton": ("Lay a model and its library out for Triton Inference Server.", _FOLDER),
 }
 _OPTIONS_OF = {verb: [name for name in OPTIONS if name in [*keywords_of(verb), "json"]] for verb in _VERBS}
-_MODELS = typer.Argument(metavar="MODEL", help="ONNX, TensorFlow or Paddle models.")
+_MODELS = typer.Argument(metavar="MODEL", help="ONNX, TensorFlow or Paddle models, or exported decoders' folders.")
 _CONFIG = typer.Option("--config", metavar="FILE", help="Read options from this TOML file, not from pyproject.toml.")
 _NO_CONFIG = typer.Option("--no-config", help="Read options from no file.")
 
