@@ -11,6 +11,7 @@ from onnx import numpy_helper
 
 import onnxloop
 from onnxloop import OnnxloopError
+from onnxloop.io.serializing import serialized
 from outer_support import floats, outputs_of, parse, running_sum
 
 
@@ -95,3 +96,13 @@ def test_other_formats_go_to_the_converter_that_takes_them(tmp_path, monkeypatch
     assert onnxloop.convert(tmp_path / "model.toy").model == running_sum()
     with pytest.raises(OnnxloopError, match="no installed converter"):
         onnxloop.convert(tmp_path / "model.txt")
+
+
+def test_a_model_written_in_pieces_has_the_bytes_that_protobuf_gives():
+    model = running_sum()
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(floats(n), f"w{n}") for n in (0, 29, 32, 5000))
+    model.doc_string, model.graph.doc_string = "before the graph", "after the weights"
+    onnx.helper.set_model_props(model, {"after": "the graph"})
+    assert b"".join(serialized(model)) == model.SerializeToString()
+    model.graph.MergeFromString(b"\xf8\x07\x01")  # a field of a later ONNX
+    assert b"".join(serialized(model)) == model.SerializeToString()

@@ -1,6 +1,7 @@
 """The protocol of Optimum's exports: what each call of a decoder is fed, and what is kept of its results."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 from onnx import helper
@@ -36,8 +37,10 @@ class Decoder:
             if len(dims_of(part.outputs["logits"].type) or "BTV") != 3:
                 raise OnnxloopError(f"the logits of {part.path} do not have the axes batch, position and token")
 
-    def vocabulary(self, logits: Value) -> int:
-        for shape in (logits.shape, dims_of(self.first.outputs["logits"].type)):
+    @cached_property
+    def vocabulary(self) -> int:
+        proven = self.first.model.graph.outputs[list(self.first.outputs).index("logits")].shape
+        for shape in (proven, dims_of(self.first.outputs["logits"].type)):
             if shape and isinstance(shape[-1], int):
                 return shape[-1]
         raise OnnxloopError(f"{self.first.path} does not tell how many tokens its logits score")

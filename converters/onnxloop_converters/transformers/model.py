@@ -25,6 +25,7 @@ from onnxloop.passes.manager import FixedPoint, Stage, run_pipeline
 from onnxloop.passes.pipeline import CLEAN
 from onnxloop.passes.rewriting import Context
 from onnxloop.passes.versions.assumptions import promise
+from onnxloop.verify.hints import Hints
 from onnxloop_converters.transformers.beams import BeamSearch
 from onnxloop_converters.transformers.decoder import MASK, Decoder, encode
 from onnxloop_converters.transformers.locate import Export
@@ -36,6 +37,10 @@ from onnxloop_converters.transformers.settings import Generation, read_settings
 from onnxloop_converters.transformers.weights import share_weights
 
 BATCH, LIMIT = "batch_size", "max_new_tokens"
+PROMPT, SOURCE = "prompt_length", "encoder_sequence_length"
+# For the check, the typical first: the batch, the prompt, the encoder's text and the new tokens.
+_PROBES = ((1, 6, 9, 12), (2, 3, 5, 4), (1, 1, 1, 3), (1, 19, 21, 2), (5, 4, 7, 1), (3, 2, 35, 20), (2, 5, 3, 0))
+_MOST_PROBED_TOKENS = 1000  # an encoder may know fewer than the decoder
 
 
 def convert_export(export: Export, pins: dict[str, Any]) -> Source:
@@ -55,10 +60,13 @@ def _converted(export: Export, settings: Generation) -> Source:
     graph = Graph(decoder.first.model.graph.opset, inputs, "generate")
     declare_inputs(graph, namesakes(graph))
     graph.set_outputs([_generate(Builder(graph), encoder, decoder, settings)])
+    for part in parts.values():
+        part.release()
     _clean(graph)
     output = helper.make_tensor_value_info("sequences", TensorProto.INT64, [BATCH, "total_length"])
     model = Model(graph, joint_header(list(parts.values())), [output])
     promise(model, namesakes(graph))
+    _hints(decoder.vocabulary, has_encoder=encoder is not None).write(model.header)
     return Source(prepare.finish(model), data_files=data_files, files=export.files)
 
 
@@ -68,9 +76,18 @@ def _inputs(encoder: Part | None, settings: Generation) -> list[onnx.ValueInfoPr
         dims = dims_of(info.type)
         inputs.append(describe(name, info.type.tensor_type.elem_type, dims and [BATCH, *dims[1:]]))
     for name in ["decoder_input_ids"] if encoder else ["input_ids", "attention_mask"]:
-        inputs.append(describe(name, TensorProto.INT64, [BATCH, "prompt_length"]))
+        inputs.append(describe(name, TensorProto.INT64, [BATCH, PROMPT]))
     inputs.append(describe(LIMIT, TensorProto.INT64, []))
     return inputs + [describe("uniform", TensorProto.FLOAT, [BATCH, LIMIT])] * settings.do_sample
+
+
+def _hints(vocabulary: int, has_encoder: bool) -> Hints:
+    tokens = (0, min(vocabulary, _MOST_PROBED_TOKENS))
+    return Hints(
+        sizes=[dict(zip((BATCH, PROMPT, SOURCE, LIMIT), sizes, strict=True)) for sizes in _PROBES],
+        ranges={"input_ids": tokens, "decoder_input_ids": tokens, "uniform": (0, 1)},
+        masks={"attention_mask": "right" if has_encoder else "left"},
+    )
 
 
 def _generate(build: Builder, encoder: Part | None, decoder: Decoder, settings: Generation) -> Value:
@@ -79,7 +96,7 @@ def _generate(build: Builder, encoder: Part | None, decoder: Decoder, settings: 
     mask = filled_like(build, prompt, constant(1)) if encoder else given["attention_mask"]
     encoded = encode(build, encoder, given) if encoder else {}
     logits, memory = decoder.read_prompt(build, prompt, mask, encoded, settings.num_beams)
-    rules = Rules(settings, decoder.vocabulary(logits), length_of(build, prompt), given[LIMIT])
+    rules = Rules(settings, decoder.vocabulary, length_of(build, prompt), given[LIMIT])
     search = Sampling(rules, given["uniform"]) if settings.do_sample else Search(rules)
     search = BeamSearch(rules) if settings.num_beams > 1 else search
     # The beams of a prompt are still alike, so their caches need no reordering.

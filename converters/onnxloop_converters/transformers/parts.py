@@ -44,6 +44,12 @@ class Part:
         results = call(build, self.model.graph, {name: build.cast(feed[name], dtype) for name, dtype in types.items()})
         return dict(zip(names_of(self.model.outputs), results, strict=True))
 
+    def release(self) -> None:
+        """Stop counting as a reader of the weights."""
+        self.model.graph.set_outputs(())
+        for node in self.model.graph.live_nodes():
+            node.remove()
+
 
 def read_parts(paths: Sequence[Path]) -> tuple[dict[Path, Part], frozenset[Path]]:
     """The parts, and the files that hold their external data."""

@@ -1,6 +1,5 @@
 """The steps that the verbs share: read a model, rewrite it under the check, judge the result and write it."""
 
-import hashlib
 import os
 import time
 from collections.abc import Mapping
@@ -19,10 +18,11 @@ from onnxloop.driver.gates import Limits, failure_of
 from onnxloop.driver.shapes import read_shapes
 from onnxloop.driver.specialize import specialize
 from onnxloop.errors import OnnxloopError, RejectedError, one_line
-from onnxloop.graph.protos import fits_one_file, name_nodes
+from onnxloop.graph.protos import name_nodes
 from onnxloop.io import external
 from onnxloop.io.damage import require_valid
 from onnxloop.io.files import FilePath, Source, library_path, read_model, require_writable, write_model, write_texts
+from onnxloop.io.serializing import is_within_protobuf_limit, sha256_of
 from onnxloop.options import bytes_of, require_keywords, require_known, split_names
 from onnxloop.passes import pipeline
 from onnxloop.passes.journal import DEVICES, MEMORY_BUDGET, ONE_KERNEL, Journal, Settings
@@ -89,9 +89,9 @@ class Job:
             require_writable(self._page, replace(inputs, converted=False))  # an earlier report may lie beside it
         if self._output and self._page and self._output.resolve() == self._page.resolve():
             raise OnnxloopError(f"--html: {self._page} is also the output")
-        if not self._sources and source.converted and fits_one_file(source.model):
+        if not self._sources and source.converted and is_within_protobuf_limit(source.model):
             # Only a converter knows which files it read.
-            self._converted_sha256 = hashlib.sha256(source.model.SerializeToString(deterministic=True)).hexdigest()
+            self._converted_sha256 = sha256_of(source.model)
         self._sources.append(source)
         pins = {name: value for name, value in self.pins.items() if pinned and name not in source.consumed}
         narrowed = specialize(source.model, outputs, pins, self._options.get("shape"))

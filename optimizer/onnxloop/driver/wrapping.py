@@ -52,7 +52,9 @@ def wrap_model(proto: ModelProto, wiring: Wiring) -> ModelProto:
     _validate(proto.graph, wiring)
     if (wiring.chosen or wiring.until) and standard_opset(proto) < OLDEST_OPSET:
         if (raised := raise_opset(proto)) is None:
-            raise OnnxloopError(f"--choose and --until need opset {OLDEST_OPSET}, to which ONNX cannot convert the model")
+            raise OnnxloopError(
+                f"--choose and --until need opset {OLDEST_OPSET}, to which ONNX cannot convert the model"
+            )
         proto = raised
     step = load(proto)
     wrapper = _Wrapper(step, wiring)
@@ -109,7 +111,9 @@ class _Wrapper:
         values = call(build, self._step.graph, self._given | states | rows)
         results = dict(zip(names_of(self._step.outputs), values, strict=True))
         following = {name: results[output] for name, output in wiring.states.items()}
-        following |= {name: self._choose(build, name, results[out], states[name]) for name, out in wiring.chosen.items()}
+        following |= {
+            name: self._choose(build, name, results[out], states[name]) for name, out in wiring.chosen.items()
+        }
         proceed: Value = constant(True, bool)
         if wiring.ends:
             tokens, ended = end_rows(build, following[wiring.until], states[self._ended], wiring.ends, wiring.ends[0])

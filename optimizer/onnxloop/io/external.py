@@ -10,12 +10,14 @@ from onnx import ModelProto, TensorProto, helper
 from onnx.external_data_helper import uses_external_data
 
 from onnxloop.errors import OnnxloopError
+from onnxloop.graph.load import without
 from onnxloop.graph.protos import copy_of, stored_tensors
 from onnxloop.io.foreign import require_content
 
 MOST_BYTES_READ_WHOLE = 512 << 20
 MOST_BYTES_READ_OF_LARGE = 32 << 20  # the smallest weights, which are those of the loops that rewrites gain most on
 SMALLEST_EXTERNAL_BYTES = 1024  # shapes and axes stay in the model, where shape inference can read them
+_LARGE_BYTES = 128 << 20
 _ALIGNMENT, _CHUNK = 64, 8 << 20
 # Marks an absolute path. onnx.checker does not look for such a location, and a loader cannot mistake it for a file.
 _ELSEWHERE = "#"
@@ -67,6 +69,15 @@ def bytes_of(tensor: TensorProto) -> int:
     return extent_of(tensor).length if uses_external_data(tensor) else len(tensor.raw_data) or tensor.ByteSize()
 
 
+def weight_bytes(model: ModelProto) -> int:
+    return sum(map(bytes_of, stored_tensors(model)))
+
+
+def is_large(model: ModelProto) -> bool:
+    """Whether it is worth some time to hold fewer copies of its weights."""
+    return weight_bytes(model) > _LARGE_BYTES
+
+
 def in_memory(model: ModelProto) -> ModelProto:
     """The model with no reference to any file."""
     model = copy_of(model) if on_disk(model) else model
@@ -92,7 +103,8 @@ def relative_to(model: ModelProto, folder: Path) -> ModelProto:
 
 def write_data(model: ModelProto, stream: BinaryIO, name: str) -> ModelProto:
     """Stream the weights into the side file `name`, and return the model that refers to it."""
-    model, copied = copy_of(model), dict[Extent, int]()
+    original, copied = model, dict[Extent, int]()
+    model = _without_weights(original)
 
     def append(chunks: Iterator[bytes] | list[bytes]) -> int:
         stream.write(bytes(-stream.tell() % _ALIGNMENT))
@@ -100,14 +112,28 @@ def write_data(model: ModelProto, stream: BinaryIO, name: str) -> ModelProto:
         stream.writelines(chunks)
         return start
 
-    for tensor in stored_tensors(model):
+    def move(tensor: TensorProto) -> None:
         if uses_external_data(tensor):
             if (extent := extent_of(tensor)) not in copied:  # tied weights share their bytes
                 copied[extent] = append(extent.chunks())
             _refer(tensor, name, copied[extent], extent.length)
         elif len(data := tensor.raw_data) >= SMALLEST_EXTERNAL_BYTES:
             _refer(tensor, name, append([data]), len(data))
+
+    others = list(stored_tensors(model))
+    for weight in original.graph.initializer:  # one at a time: protobuf frees nothing that a message has held
+        (tensor := TensorProto()).CopyFrom(weight)
+        move(tensor)
+        model.graph.initializer.add().CopyFrom(tensor)
+    for tensor in others:
+        move(tensor)
     return model
+
+
+def _without_weights(model: ModelProto) -> ModelProto:
+    shell = without(model, {"graph"})
+    shell.graph.CopyFrom(without(model.graph, {"initializer"}))
+    return shell
 
 
 def _locate(tensor: TensorProto, path: Path) -> Extent:

@@ -11,12 +11,13 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
 from onnxloop.errors import OnnxloopError
-from onnxloop.graph.protos import copy_of, fits_one_file
+from onnxloop.graph.protos import copy_of
 from onnxloop.io import external
 from onnxloop.io.damage import decode_text, has_undecoded_text
 from onnxloop.io.foreign import refuse_other_formats, require_content
 from onnxloop.io.limits import TOO_DEEP, require_within_limits
 from onnxloop.io.publishing import publish, staging
+from onnxloop.io.serializing import is_within_protobuf_limit, serialized
 
 FilePath = str | os.PathLike[str]
 
@@ -111,18 +112,19 @@ def library_path(output: Path, suffix: str) -> Path:
 
 def save_model(model: ModelProto, path: Path, side_file: bool = False) -> None:
     """Save to a new path, with the weights in a side file if asked or if protobuf cannot hold them."""
-    if side_file or not fits_one_file(model):
+    if side_file or not is_within_protobuf_limit(model):
         with data_path(path).open("wb") as stream:
             model = external.write_data(model, stream, data_path(path).name)
         if not external.on_disk(model):
             data_path(path).unlink()
-    path.write_bytes(model.SerializeToString())
+    with path.open("wb") as stream:
+        stream.writelines(serialized(model))
 
 
-def save_to_run(model: ModelProto, path: Path) -> Path | None:
+def save_to_run(model: ModelProto, path: Path, side_file: bool = False) -> Path | None:
     """Save for a session of our own. Weights on disk are not copied: their folder is returned instead."""
     folder = external.data_folder(model)
-    save_model(external.relative_to(model, folder) if folder else model, path)
+    save_model(external.relative_to(model, folder) if folder else model, path, side_file and not folder)
     return folder
 
 

@@ -14,8 +14,8 @@ import numpy as np
 from onnx import ModelProto
 
 from onnxloop.errors import OnnxloopError
-from onnxloop.graph.protos import names_of, stored_tensors
-from onnxloop.io.external import bytes_of
+from onnxloop.graph.protos import names_of
+from onnxloop.io.external import is_large, weight_bytes
 from onnxloop.io.files import SCRATCH, library_path, save_to_run, writing_to
 from onnxloop.record import Check, Timing
 from onnxloop.runtime.session import Feed, Program, suits_optimizer
@@ -82,7 +82,7 @@ class Checker:
         """The model on disk, to be loaded as a user would load it."""
         with writing_to(self._scratch.parent):
             path = Path(tempfile.mkdtemp(dir=self._scratch)) / "model.onnx"
-            data_folder, kernels = save_to_run(model, path), None
+            data_folder, kernels = save_to_run(model, path, side_file=is_large(model)), None  # with fewer copies
             if library:
                 kernels = library_path(path, suffix)
                 kernels.write_bytes(library)
@@ -284,9 +284,10 @@ class Checker:
 
 
 def _limits(model: ModelProto, sample: Feed) -> Limits:
-    data = sum(map(bytes_of, stored_tensors(model))) + size_of(list(sample.values()))
+    data = weight_bytes(model) + size_of(list(sample.values()))
     factor = SAMPLE_FACTOR if sample else 1
-    return Limits(factor * WORKING_BYTES + COPIES_OF_WEIGHTS * data, factor * MOST_OUTPUT_BYTES)
+    limits = Limits(factor * WORKING_BYTES + COPIES_OF_WEIGHTS * data, factor * MOST_OUTPUT_BYTES)
+    return limits._replace(sessions=2) if is_large(model) else limits  # those of one race
 
 
 def _manner(program: Program) -> str:

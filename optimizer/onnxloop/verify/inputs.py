@@ -14,6 +14,7 @@ from onnxloop.graph.protos import dims_of, names_of
 from onnxloop.io.files import FilePath
 from onnxloop.runtime.session import Feed
 from onnxloop.verify.formulas import Formula
+from onnxloop.verify.hints import Hints
 
 Sample = FilePath | Mapping[str, Any]
 Element = tuple[str, int]  # an input, and a position in it
@@ -56,8 +57,8 @@ class TooLargeError(Exception):
 
 
 class Inputs:
-    def __init__(self, graph: GraphProto, sample: Feed) -> None:
-        self.sample = sample
+    def __init__(self, graph: GraphProto, sample: Feed, hints: Hints) -> None:
+        self.sample, self.hints = sample, hints
         self._types = {value.name: value.type for value in graph.input}
         self._defaults = set(names_of(graph.initializer)) - set(sample)
         self.knobs_by_input = [list(dict.fromkeys(_knobs(name, kind))) for name, kind in self._types.items()]
@@ -85,6 +86,10 @@ class Inputs:
             if formula and (knob.name not in sampled or formula.size(sampled) == sampled[knob.name])
         }
 
+    def hinted(self) -> list[Recipe]:
+        """A size that the hints do not name is 3."""
+        return [Recipe({knob: sizes.get(knob.name, 3) for knob in self.knobs}) for sizes in self.hints.sizes]
+
     def factors(self) -> list[Element]:
         """The elements of small float inputs, any of which may scale a model's noise."""
         found: list[Element] = []
@@ -109,7 +114,9 @@ class Inputs:
             elif kind.HasField("optional_type") and not recipe.optionals:
                 continue
             elif recipe.overrides or name not in self._defaults:
-                feed[name] = _generate(name, kind, recipe, random)
+                feed[name] = made = _generate(name, kind, recipe, random)
+                if self.hints.covers(name) and isinstance(made, np.ndarray):
+                    feed[name] = np.asarray(self.hints.values(name, made.shape, random)).astype(made.dtype)
         for name, index in recipe.zeros:
             if name in feed:
                 feed[name] = feed[name].copy()

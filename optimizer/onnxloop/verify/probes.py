@@ -18,6 +18,7 @@ from onnxloop.graph.protos import nested_graphs, nested_nodes
 from onnxloop.runtime.session import Feed, Program
 from onnxloop.verify.compare import distance
 from onnxloop.verify.edges import with_extreme_integers, with_names_broken
+from onnxloop.verify.hints import Hints
 from onnxloop.verify.inputs import Element, Inputs, Knob, Recipe, Style, TooLargeError, describe
 from onnxloop.verify.randomness import random_outputs
 from onnxloop.verify.runner import RunError, Runner, TimeLimitError
@@ -67,7 +68,7 @@ class Prober(Runner):
 class Search:
     def __init__(self, model: ModelProto, sample: Feed, runner: Prober, reference: Program) -> None:
         self._graph, self._runner, self._reference = model.graph, runner, reference
-        self._inputs, self._random = Inputs(model.graph, sample), random_outputs(model)
+        self._inputs, self._random = Inputs(model.graph, sample, Hints.of(model)), random_outputs(model)
         self._tried: set[int] = set()
         self._first_error, self._timeouts = "", 0
         self._probes: list[Probe] = []
@@ -83,6 +84,8 @@ class Search:
         timeout = 2 + 100 * first.seconds
         if first.random:
             base = self._without_noise(base, timeout)
+        if self._inputs.hints.sizes:  # its maker has said which inputs make sense
+            return self._with_hinted(base, timeout)
         for knob, value in _compared_values(self._graph):
             if knob in self._inputs.knobs and knob.name not in self._inputs.sample and not self._spent():
                 self._find_valid({**self._inputs.sample_sizes, knob: value}, base.zeros)
@@ -103,6 +106,13 @@ class Search:
         feed = self._inputs.feed(base)
         self._try_edges(with_names_broken(self._graph, feed), timeout)
         self._try_edges(with_extreme_integers(feed, lone=self._runner.limits_memory), timeout)
+        return self._probes
+
+    def _with_hinted(self, base: Recipe, timeout: float) -> list[Probe]:
+        """The first probe is the typical one, and the only one to be timed."""
+        for recipe in self._inputs.hinted()[1:]:
+            if not self._spent() and (probe := self._try(replace(base, sizes=recipe.sizes), timeout)):
+                self._keep(replace(probe, usual=False))
         return self._probes
 
     def _try_edges(self, feeds: Iterator[Feed], timeout: float) -> None:
@@ -193,6 +203,7 @@ class Search:
 
 
 def _guesses(inputs: Inputs) -> Iterator[Recipe]:
+    yield from inputs.hinted()[:1]
     likeliest, *others = _size_guesses(inputs)
     styles = ((Style.PLAIN, True), (Style.POSITIVE, True), (Style.LENGTHS, False))
     yield from (Recipe(likeliest, style, flags) for style, flags in styles)

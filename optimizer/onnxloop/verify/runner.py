@@ -31,10 +31,9 @@ class TimeLimitError(RunError):
 
 
 class Limits(NamedTuple):
-    """In bytes."""
-
-    memory: int
+    memory: int  # in bytes, as is the next
     outputs: int
+    sessions: int = sys.maxsize  # loaded at once
 
 
 class Runner:
@@ -51,15 +50,18 @@ class Runner:
     def load(self, program: Program) -> None:
         if program not in self._loaded:
             if self._limits and not self._loaded:
-                self._ask(LOAD_SECONDS, "limit", *self._limits)
+                self._ask(LOAD_SECONDS, "limit", self._limits.memory, self._limits.outputs)
             for other in list(self._loaded) if program.frugal else ():  # each session maps the weights anew
                 self.unload(other)
+            if self._limits and len(self._loaded) >= self._limits.sessions:
+                self.unload(next(iter(self._loaded)))
             self._ask(LOAD_SECONDS, "load", program)
-            self._loaded.add(program)
+        self._loaded.pop(program, None)
+        self._loaded[program] = None
 
     def unload(self, program: Program) -> None:
         if program in self._loaded:
-            self._loaded.remove(program)
+            del self._loaded[program]
             self._ask(LOAD_SECONDS, "unload", program)
 
     def run(self, program: Program, feed: Feed, timeout: float) -> tuple[list[Any], float]:
@@ -100,7 +102,7 @@ class Runner:
             stderr=subprocess.DEVNULL,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"},
         )
-        self._loaded: set[Program] = set()
+        self._loaded: dict[Program, None] = {}  # the one that was used longest ago first
         self._replies: SimpleQueue[Any] = SimpleQueue()
         threading.Thread(target=_read_replies, args=[self._child.stdout, self._replies], daemon=True).start()
 
