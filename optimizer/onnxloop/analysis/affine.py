@@ -11,6 +11,7 @@ import numpy as np
 from onnxloop.graph.ir import ABSENT, Constant, Node, Value, is_plain
 from onnxloop.graph.loop import Loop
 from onnxloop.ops.layout import Split, permutation, windows
+from onnxloop.ops.sources import fill_value
 from onnxloop.ops.table import axis_of, succeeds
 
 _MOST_DEPTH = 24
@@ -25,7 +26,7 @@ def uniform(value: Value) -> float | None:
     if node := value.made_by("Expand"):
         return uniform(node.inputs[0])
     if node := value.made_by("ConstantOfShape"):
-        return uniform(Constant(node.attrs["value"].t)) if "value" in node.attrs else 0.0
+        return uniform(Constant(fill_value(node)))
     array = value.array
     if array is None or not array.size or not is_plain(array.dtype) or (array != array.flat[0]).any():
         return None

@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 import onnx
 
-from onnxloop.graph.ir import Node
+from onnxloop.graph.ir import Node, Weight
 
 
 def frozen(attribute: Any) -> Hashable:
-    if isinstance(attribute, onnx.AttributeProto):
+    if isinstance(attribute, Weight):
+        return frozen(attribute.source)
+    if isinstance(attribute, onnx.AttributeProto | onnx.TensorProto):
         return attribute.SerializeToString()
     if isinstance(attribute, np.ndarray):
         return attribute.dtype, attribute.shape, hashlib.sha256(attribute.tobytes()).digest()

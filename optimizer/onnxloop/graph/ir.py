@@ -2,23 +2,28 @@
 
 graphsurgeon compares by name and scans a list on every edit. These subclasses compare by identity and keep users in a
 dict, so names are mere hints until `save`, and an edit costs time in proportion to its size.
-Edit through the methods here; the `inputs` and `outputs` lists are for reading.
+Editing an `inputs` or `outputs` list keeps the links right, as in graphsurgeon. An ordinary `gs.Node` or `gs.Tensor`
+that is put in is adopted: it becomes one of these, in place.
 """
 
 from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Iterable, Iterator
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
+from onnx_graphsurgeon.exporters.onnx_exporter import OnnxExporter, dtype_to_onnx
+from onnx_graphsurgeon.ir.tensor import LazyValues
 
 from onnxloop.errors import OnnxloopError
 from onnxloop.graph import scalar
+from onnxloop.graph.surgery import Links, SurgeonGraph, links
 from onnxloop.graph.symbolic import Dim, Shape, Symbol, symbols
 
 TENSOR, SEQUENCE = "tensor_type", "sequence_type"
@@ -31,12 +36,17 @@ class _ByIdentity:
     __setattr__ = object.__setattr__
 
 
-class Value(_ByIdentity, gs.Variable):
+class Value(_ByIdentity, gs.Tensor):
     """A tensor, sequence or optional. `dtype`, `shape` and `content` hold what inference has proven."""
 
     dtype: Any = None
     shape: Any = None  # a Shape, or None while the rank is unknown
     content: np.ndarray | None = None  # for small tensors: a scalar expression per element, or None
+    _producers: Links[Node] | None = None
+    _readers: Links[Node] | None = None
+
+    def __new__(cls, *_: Any, **__: Any) -> Any:
+        return object.__new__(_Variable if cls is Value else cls)  # a weight must not be a gs.Variable
 
     def __init__(self, name: str = "value", declared: onnx.ValueInfoProto | None = None):
         self.name, self.declared = name, declared
@@ -52,11 +62,56 @@ class Value(_ByIdentity, gs.Variable):
 
     @property
     def inputs(self) -> list[Node]:
-        return [self.producer] if self.producer else []
+        self._producers = self._refreshed(self._producers, [self.producer] if self.producer and self.exists else [])
+        return self._producers
+
+    @inputs.setter
+    def inputs(self, nodes: Iterable[Node]) -> None:
+        self.inputs[:] = nodes
 
     @property
     def outputs(self) -> list[Node]:
-        return [user for user in self.users if isinstance(user, Node)]
+        self._readers = self._refreshed(self._readers, [user for user in self.users if isinstance(user, Node)])
+        return self._readers
+
+    @outputs.setter
+    def outputs(self, nodes: Iterable[Node]) -> None:
+        self.outputs[:] = nodes
+
+    def _refreshed(self, last: Links[Node] | None, nodes: list[Node]) -> Links[Node]:
+        """An ordinary gs.Node enters itself into the list that it is given, and is kept there until it is adopted."""
+        last = links(self) if last is None else last
+        list.__setitem__(last, slice(None), [*nodes, *(node for node in last if not isinstance(node, Node))])
+        return last
+
+    def edited(self, nodes: Links[Node], before: list[Node]) -> None:
+        side = "outputs" if nodes is self._producers else "inputs"
+        now, then = ({id(node): node for node in listed} for listed in (nodes, before))
+        for key, node in (then | now).items():
+            if (key in now) != (key in then):
+                values = getattr(node, side)
+                wanted = [*values, self] if key in now else [value for value in values if value is not self]
+                (Links if isinstance(node, Node) else list).__setitem__(values, slice(None), wanted)
+
+    def copy(self) -> gs.Tensor:
+        return gs.Variable(self.name, self.dtype, self.shape, self.type)
+
+    def to_constant(self, values: np.ndarray | LazyValues, **_: Any) -> Value:
+        self.inputs.clear()
+        self.__class__, self.producer = Constant, None
+        assert isinstance(self, Constant)
+        self.values = values
+        return self
+
+    def to_variable(self, dtype: Any = None, shape: Any = None) -> Value:
+        self.__class__, self.inferred, self.content = _Variable, False, None
+        self.dtype, self.shape = self.dtype if dtype is None else np.dtype(dtype), shape
+        self.__dict__.pop("array", None)
+        return self
+
+    @property
+    def is_named_outside(self) -> bool:
+        return self.owner is not None and not self.owner.parent
 
     @property
     def graph(self) -> Graph | None:
@@ -119,22 +174,74 @@ class Value(_ByIdentity, gs.Variable):
                 user.set_outputs(other if value is self else value for value in user.outputs)
 
 
+class _Variable(Value, gs.Variable):
+    pass
+
+
 ABSENT = Value("")  # an optional input or output that is left out
 
 
-class Constant(Value, gs.Constant):
-    """A value known now. It is in scope everywhere; `save` stores it once, where its readers can see it."""
+class Weight(Value, gs.Constant):
+    """It is in scope everywhere; `save` stores it once, where its readers can see it."""
 
-    dtype: Any = None
-    shape: Any = None
+    source: onnx.TensorProto | np.ndarray
+    data_location: int | None = None
+    _export_dtype = None
 
     def __init__(self, source: onnx.TensorProto | np.ndarray, name: str = "constant"):
         Value.__init__(self, name)
+        self._hold(source)
+
+    def _hold(self, source: onnx.TensorProto | np.ndarray) -> None:
         self.source, self.inferred = source, True
         if isinstance(source, np.ndarray):
             self.dtype, self.shape = source.dtype, source.shape
         else:
             self.dtype, self.shape = onnx.helper.tensor_dtype_to_np_dtype(source.data_type), tuple(source.dims)
+
+    @cached_property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_named_outside(self) -> bool:
+        return isinstance(self.source, onnx.TensorProto)
+
+    @property
+    def values(self) -> np.ndarray:
+        if self.array is None:
+            raise OnnxloopError(f"the weight {self.name!r} stays on disk, so its values cannot be read")
+        return self.array
+
+    @values.setter
+    def values(self, values: np.ndarray | LazyValues) -> None:
+        source = values.tensor if isinstance(values, LazyValues) else np.asarray(values)
+        self.__class__ = _weight_class(source)
+        for cached in ("array", "content", "digest", "size"):
+            self.__dict__.pop(cached, None)
+        self._hold(source)
+
+    @property
+    def _values(self) -> LazyValues:
+        return _Exported(self.source, self.dtype, self.shape)
+
+    def copy(self) -> gs.Tensor:
+        return gs.Constant(self.name, self._values, self.data_location)
+
+
+class _Exported(LazyValues):
+    """What graphsurgeon's exporter gets: it renames the tensor in place, and cannot encode every type itself."""
+
+    def __init__(self, source: onnx.TensorProto | np.ndarray, dtype: np.dtype, shape: Shape):
+        self.source, self.dtype, self.shape = source, dtype, shape
+
+    @property
+    def tensor(self) -> onnx.TensorProto:
+        return onnx.numpy_helper.from_array(self.source) if isinstance(self.source, np.ndarray) else copy(self.source)
+
+
+class Constant(Weight):
+    """A value known now."""
 
     @cached_property
     def array(self) -> np.ndarray:
@@ -145,17 +252,9 @@ class Constant(Value, gs.Constant):
         except ValueError as error:
             raise OnnxloopError(f"the model is damaged: the data of {self.name!r} does not fit its type") from error
 
-    @property
-    def values(self) -> np.ndarray:
-        return self.array
-
     @cached_property
     def digest(self) -> bytes:
         return hashlib.sha256(np.ascontiguousarray(self.array).view(np.uint8).data).digest()
-
-    @cached_property
-    def size(self) -> int:
-        return math.prod(self.shape)
 
     @cached_property
     def content(self) -> np.ndarray | None:  # type: ignore[override]
@@ -165,24 +264,38 @@ class Constant(Value, gs.Constant):
         return np.array(items, object).reshape(self.shape)
 
 
-class Stored(Value):
-    """A weight that stays on disk. Like a constant it is in scope everywhere, but passes cannot read its elements."""
+class Stored(Weight):
+    """A weight that stays on disk, so passes cannot read its elements."""
 
-    def __init__(self, source: onnx.TensorProto, name: str):
-        Value.__init__(self, name)
-        self.source, self.inferred = source, True
-        self.dtype, self.shape = onnx.helper.tensor_dtype_to_np_dtype(source.data_type), tuple(source.dims)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    source: onnx.TensorProto
+    data_location = onnx.TensorProto.EXTERNAL
 
 
-Weight = Constant | Stored
+def _weight_class(source: onnx.TensorProto | np.ndarray) -> type[Weight]:
+    return Stored if isinstance(source, onnx.TensorProto) and source.data_location == source.EXTERNAL else Constant
 
 
 def weight_of(source: onnx.TensorProto, name: str) -> Weight:
-    return (Stored if source.data_location == source.EXTERNAL else Constant)(source, name)
+    return _weight_class(source)(source, name)
+
+
+def adopted(tensor: gs.Tensor) -> Value:
+    """The same object, as a Value. A type that it was given counts as declared, not as proven."""
+    if isinstance(tensor, Value):
+        return tensor
+    if tensor.is_empty():
+        return ABSENT
+    plain = dict(vars(tensor))
+    declared = OnnxExporter.export_value_info_proto(tensor, False) if tensor.dtype is not None else None
+    tensor.__class__ = _Variable
+    Value.__init__(tensor, plain["name"], declared)
+    if "_values" in plain:
+        tensor.to_constant(plain["_values"])
+    elif declared:
+        tensor.type, tensor.shape = plain["type"], plain["shape"]
+        tensor.dtype = onnx.helper.tensor_dtype_to_np_dtype(dtype_to_onnx(plain["dtype"]))
+    tensor._producers, tensor._readers = links(tensor, plain["inputs"]), links(tensor, plain["outputs"])
+    return tensor
 
 
 def is_plain(dtype: np.dtype | None) -> bool:
@@ -196,6 +309,7 @@ def constant(values: Any, dtype: Any = np.int64) -> Constant:
 
 class Node(_ByIdentity, gs.Node):
     graph: Graph
+    id = -1  # `node_ids` numbers one graph, but a pattern also meets readers in bodies
 
     def __init__(
         self,
@@ -208,24 +322,54 @@ class Node(_ByIdentity, gs.Node):
     ):
         self.op, self.name, self.domain, self.attrs = op, name, domain, attrs or {}
         self.notes: onnx.NodeProto | None = None  # doc string, metadata and overload
-        self.inputs: list[Value] = []
-        self.outputs: list[Value] = []
+        self._inputs: list[Value] = []
         self.removed = False
         self.set_inputs(inputs)
         self.set_outputs(outputs)
+        self.find_bodies()
+
+    def find_bodies(self) -> None:
         self.bodies: list[Graph] = []
         for attribute in self.attrs.values():
-            if isinstance(attribute, Graph):
-                self.bodies.append(attribute)
-            elif isinstance(attribute, list) and attribute and isinstance(attribute[0], Graph):
-                self.bodies += attribute
+            if isinstance(attribute, gs.Graph):
+                self.bodies.append(_adopted_graph(attribute))
+            elif isinstance(attribute, list) and attribute and isinstance(attribute[0], gs.Graph):
+                self.bodies += map(_adopted_graph, attribute)
         for body in self.bodies:
             body.parent = self
 
     def __repr__(self) -> str:
-        return f"{self.op} '{self.name or self.outputs[0].name}'"
+        return f"{self.op} '{self.name or (self.outputs[0].name if self.outputs else '')}'"
 
     __str__ = __repr__
+
+    @property
+    def inputs(self) -> list[Value]:
+        return self._inputs
+
+    @inputs.setter
+    def inputs(self, values: Iterable[Value]) -> None:
+        self._inputs[:] = values
+
+    @property
+    def outputs(self) -> list[Value]:
+        return self._outputs
+
+    @outputs.setter
+    def outputs(self, values: Iterable[Value]) -> None:
+        self._outputs[:] = values
+
+    def edited(self, values: Links[Value], before: list[Value]) -> None:
+        list.__setitem__(values, slice(None), map(adopted, values))
+        self.stale = True
+        if values is self._inputs:
+            _relink(self, before, values)
+        elif values is self._outputs:
+            for value in before:
+                if value.producer is self:
+                    value.producer = None
+            for value in filter(None, values):
+                value.producer = self
 
     @property
     def output(self) -> Value:
@@ -235,14 +379,15 @@ class Node(_ByIdentity, gs.Node):
         return self.inputs[position] if position < len(self.inputs) else ABSENT
 
     def set_inputs(self, inputs: Iterable[Value]) -> None:
-        self.inputs = _relink(self, self.inputs, list(inputs))
+        """This and `set_outputs` make a new list, so one that was read before stays as it was."""
+        self._inputs = _relink(self, self._inputs, links(self, inputs))
         self.stale = True  # the facts about the outputs need inferring again
 
     def set_input(self, position: int, value: Value) -> None:
         self.set_inputs([*self.inputs[:position], value, *self.inputs[position + 1 :]])
 
     def set_outputs(self, outputs: Iterable[Value]) -> None:
-        self.outputs = list(outputs)
+        self._outputs: list[Value] = links(self, outputs)
         for value in filter(None, self.outputs):
             value.producer = self
 
@@ -272,13 +417,14 @@ class Node(_ByIdentity, gs.Node):
                         node.remove()
 
 
-class Graph(_ByIdentity, gs.Graph):
+class Graph(_ByIdentity, SurgeonGraph):
     """One scope. `nodes` is in execution order."""
 
     def __init__(self, opset: int, inputs: Iterable[Value] = (), name: str = "body"):
+        self._outputs: list[Value] = []
         gs.Graph.__init__(self, name=name, opset=opset)
         self.nodes: list[Node] = []
-        self.outputs: list[Value] = []
+        self.function_protos: Sequence[onnx.FunctionProto] = ()  # of a main graph
         self.parent: Node | None = None
         self.notes = onnx.GraphProto()  # doc string, metadata, sparse and overridable initializers
         self.spare: list[Value] = []  # defined here without a node: sparse and unread initializers
@@ -288,19 +434,78 @@ class Graph(_ByIdentity, gs.Graph):
     def __repr__(self) -> str:
         return f"graph '{self.name}'"
 
+    __str__ = __repr__
+
+    @property
+    def inputs(self) -> list[Value]:
+        return self._inputs
+
+    @inputs.setter
+    def inputs(self, values: Iterable[Value]) -> None:
+        self.set_inputs(map(adopted, values))
+
+    @property
+    def outputs(self) -> list[Value]:
+        return self._outputs
+
+    @outputs.setter
+    def outputs(self, values: Iterable[Value]) -> None:
+        self.set_outputs(map(adopted, values))
+
+    def edited(self, values: Links[Value], before: list[Value]) -> None:
+        list.__setitem__(values, slice(None), map(adopted, values))
+        if values is self._outputs:
+            _relink(self, before, values)
+        elif values is self._inputs:
+            for value in values:
+                value.owner = self
+
     def set_inputs(self, inputs: Iterable[Value]) -> None:
-        self.inputs = list(inputs)
+        self._inputs: list[Value] = links(self, inputs)
         for value in self.inputs:
             value.owner = self
 
     def set_outputs(self, outputs: Iterable[Value]) -> None:
-        self.outputs = _relink(self, self.outputs, list(outputs))
+        self._outputs = _relink(self, self._outputs, links(self, outputs))
 
     def append(self, node: Node) -> Node:
         """Put `node` last; one that stood in another graph moves here."""
         node.graph = self
         self.nodes.append(node)
         return node
+
+    @staticmethod
+    def adopt(node: gs.Node) -> Node:
+        """The same object, as a Node."""
+        if not isinstance(node, Node):
+            inputs, outputs = (list(map(adopted, vars(node).pop(side))) for side in ("inputs", "outputs"))
+            node.__class__ = Node
+            Node.__init__(node, node.op, inputs, outputs, node.attrs, node.name, node.domain or "")
+        return node
+
+    def adopt_nodes(self) -> None:
+        """At every depth, take in the nodes that were put into `nodes` by hand, and drop those that have left."""
+        listed = cache(lambda graph: set(map(id, graph.nodes)))
+        for node in map(self.adopt, self.nodes):
+            home = getattr(node, "graph", None)
+            if home is not self and (home is None or id(node) not in listed(home)):
+                node.graph = self
+        self.nodes[:] = dict.fromkeys(self.live_nodes())
+        for node in self.nodes:
+            for attribute in node.attrs.values():
+                if isinstance(attribute, gs.Constant):
+                    attribute.name = attribute.name or "value"  # an empty name would stand for no tensor
+                    adopted(attribute)
+            node.find_bodies()
+            for body in node.bodies:
+                body.adopt_nodes()
+
+    def values(self) -> list[Value]:
+        """All that are defined or read here or in a body, what comes from outside first."""
+        found = [*self.captures(), *self.inputs]
+        for node in self.walk():
+            found += [*node.outputs, *(value for body in node.bodies for value in body.inputs + body.spare)]
+        return [value for value in dict.fromkeys(found + self.spare) if value]
 
     def live_nodes(self) -> list[Node]:
         return [node for node in self.nodes if not node.removed and node.graph is self]
@@ -336,6 +541,16 @@ class Graph(_ByIdentity, gs.Graph):
         """What this graph reads from outside, constants included."""
         read = [value for node in self.live_nodes() for value in node.reads()] + self.outputs
         return [value for value in dict.fromkeys(read) if value.graph is not self]
+
+
+def _adopted_graph(graph: gs.Graph) -> Graph:
+    if not isinstance(graph, Graph):
+        plain = dict(vars(graph))
+        graph.__class__ = Graph
+        Graph.__init__(graph, plain["opset"], map(adopted, plain["inputs"]), plain["name"])
+        graph.nodes, graph.outputs = plain["nodes"], plain["outputs"]
+        graph.adopt_nodes()
+    return graph
 
 
 def _relink(user: Node | Graph, old: list[Value], new: list[Value]) -> list[Value]:

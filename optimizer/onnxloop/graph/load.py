@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import onnx
 from onnx import AttributeProto
+from onnx_graphsurgeon.importers.onnx_importer import OnnxImporter
 
 from onnxloop.errors import OnnxloopError
 from onnxloop.graph.ir import ABSENT, Constant, Graph, Node, Value, weight_of
@@ -35,7 +36,10 @@ def without(message: Message, names: Container[str]) -> Message:
 def load(model: onnx.ModelProto) -> Model:
     """`model` is read, never changed."""
     graph = _load_graph(model.graph, ChainMap(), standard_opset(model), inputs_override=model.ir_version >= 4)
-    return Model(graph, without(model, {"graph"}), list(model.graph.output))
+    header = without(model, {"graph"})
+    graph.ir_version, graph.import_domains = header.ir_version, list(header.opset_import)
+    graph.function_protos = header.functions
+    return Model(graph, header, list(model.graph.output))
 
 
 def _load_graph(proto: onnx.GraphProto, outer: ChainMap[str, Value], opset: int, inputs_override: bool = True) -> Graph:
@@ -78,18 +82,25 @@ def _load_graph(proto: onnx.GraphProto, outer: ChainMap[str, Value], opset: int,
 
 
 def _load_attribute(attribute: AttributeProto, scope: ChainMap[str, Value], opset: int) -> Any:
-    """Numbers, text and graphs as Python values; the rest stays as it came."""
+    """In graphsurgeon's form, where it has one; the rest stays as it came."""
     match attribute.type:
         case AttributeProto.GRAPH:
             return _load_graph(attribute.g, scope, opset)
         case AttributeProto.GRAPHS if attribute.graphs:
             return [_load_graph(graph, scope, opset) for graph in attribute.graphs]
-        case AttributeProto.INT | AttributeProto.INTS | AttributeProto.FLOAT:
-            return onnx.helper.get_attribute_value(attribute)
-        case AttributeProto.FLOATS if attribute.floats:
-            return list(attribute.floats)
-        case AttributeProto.STRING if attribute.s.isascii():
-            return attribute.s.decode()
-        case AttributeProto.STRINGS if attribute.strings and all(text.isascii() for text in attribute.strings):
-            return [text.decode() for text in attribute.strings]
-    return attribute
+        case AttributeProto.TENSOR:
+            return weight_of(attribute.t, attribute.t.name)
+        case AttributeProto.INTS if not attribute.ints:
+            return []
+    if not survives_graphsurgeon(attribute):
+        return attribute
+    return OnnxImporter.import_attributes([attribute], {}, {}, opset, None)[attribute.name]
+
+
+def survives_graphsurgeon(attribute: AttributeProto) -> bool:
+    """It drops some kinds, decodes all text, and cannot export an empty list."""
+    if attribute.type in (AttributeProto.INTS, AttributeProto.FLOATS, AttributeProto.STRINGS):
+        items = attribute.ints or attribute.floats or attribute.strings
+        return bool(items) and all(map(bytes.isascii, attribute.strings))
+    kinds = AttributeProto.INT, AttributeProto.FLOAT, AttributeProto.STRING, AttributeProto.TENSOR, AttributeProto.GRAPH
+    return attribute.type in kinds and attribute.s.isascii()

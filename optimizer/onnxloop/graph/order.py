@@ -1,34 +1,14 @@
 """Walks over the nodes of one graph, none of them recursive."""
 
-import heapq
 from collections.abc import Callable, Iterable
 
-from onnxloop.errors import OnnxloopError
 from onnxloop.graph.ir import Graph, Node, Value
+from onnxloop.graph.surgery import sorted_nodes
 
 
 def sort_nodes(graph: Graph) -> None:
     """Put producers before readers, changing the present order as little as possible."""
-    nodes = list(dict.fromkeys(graph.live_nodes()))
-    place = {node: position for position, node in enumerate(nodes)}
-    readers: list[list[int]] = [[] for _ in nodes]
-    waiting = [0] * len(nodes)
-    for position, node in enumerate(nodes):
-        for value in node.reads():
-            if value.producer in place:
-                readers[place[value.producer]].append(position)
-                waiting[position] += 1
-    ready = [position for position, count in enumerate(waiting) if not count]
-    graph.nodes = []
-    while ready:
-        position = heapq.heappop(ready)
-        graph.nodes.append(nodes[position])
-        for reader in readers[position]:
-            waiting[reader] -= 1
-            if not waiting[reader]:
-                heapq.heappush(ready, reader)
-    if stuck := [node for node, count in zip(nodes, waiting, strict=True) if count]:
-        raise OnnxloopError(f"the graph has a cycle that reaches {stuck[0]}")
+    graph.nodes = sorted_nodes(graph)
 
 
 def ancestors(

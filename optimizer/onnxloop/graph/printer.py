@@ -144,11 +144,9 @@ class _Printer:
     def _attribute(self, attribute: Any) -> str:
         if isinstance(attribute, list | tuple):
             return f"[{', '.join(map(self._attribute, attribute))}]"
-        if isinstance(attribute, np.ndarray):
-            return self._operand(Constant(attribute))
+        if isinstance(attribute, np.ndarray | Weight):
+            return self._operand(attribute if isinstance(attribute, Weight) else Constant(attribute))
         if isinstance(attribute, onnx.AttributeProto):
-            if attribute.HasField("t"):
-                return self._operand(Constant(attribute.t))
             return f"<{onnx.AttributeProto.AttributeType.Name(attribute.type).lower()}>"
         return json.dumps(attribute) if isinstance(attribute, str) else str(attribute)
 

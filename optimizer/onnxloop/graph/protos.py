@@ -7,6 +7,9 @@ from google.protobuf.message import EncodeError
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
 GENERAL = "onnxloop.general"  # the name of a branch that only unusual inputs take
+RANDOM = frozenset(
+    {"Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+)
 
 
 def usual_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:

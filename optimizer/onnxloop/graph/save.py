@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx import helper
+from onnx_graphsurgeon.exporters.onnx_exporter import OnnxExporter
 
 from onnxloop.graph.ir import ABSENT, SEQUENCE, TENSOR, Constant, Graph, Node, Value, Weight
 from onnxloop.graph.load import Model
@@ -57,9 +58,13 @@ def _dim_name(dim: Any) -> str | None:
 def make_attribute(name: str, value: Any) -> onnx.AttributeProto:
     if isinstance(value, onnx.AttributeProto):
         return value
-    if isinstance(value, np.ndarray):
-        return helper.make_attribute(name, onnx.numpy_helper.from_array(value))
-    return helper.make_attribute(name, value, attr_type=onnx.AttributeProto.INTS if value == [] else None)
+    if isinstance(value, list) and not value:  # graphsurgeon cannot tell its type
+        return onnx.AttributeProto(name=name, type=onnx.AttributeProto.INTS)
+    value = Constant(value, "") if isinstance(value, np.ndarray) else value
+    (attribute,) = OnnxExporter.export_attributes({name: value})
+    if attribute.HasField("t") and not attribute.t.name:
+        attribute.t.ClearField("name")
+    return attribute
 
 
 class Writer:

@@ -102,8 +102,6 @@ Terms = dict[tuple[Atom, ...], int]
 class Poly:
     """A sum of products of atoms. Arithmetic returns a plain int wherever the atoms cancel."""
 
-    __slots__ = ("key", "symbols", "terms")
-
     def __init__(self, terms: Terms):
         self.terms = dict(sorted(terms.items(), key=lambda term: [atom.key for atom in term[0]], reverse=True))
         self.key = "+".join(f"{c}*{'*'.join(atom.key for atom in atoms)}" for atoms, c in self.terms.items())

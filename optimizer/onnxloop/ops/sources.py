@@ -81,7 +81,7 @@ class BroadcastSize(Measure):
 def fill_value(node: Node) -> np.ndarray:
     """What a ConstantOfShape repeats."""
     value = node.attrs.get("value", np.zeros((), np.float32))
-    return (value if isinstance(value, np.ndarray) else onnx.numpy_helper.to_array(value.t)).reshape(())
+    return (value if isinstance(value, np.ndarray) else value.values).reshape(())
 
 
 @register("ConstantOfShape")

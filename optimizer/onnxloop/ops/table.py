@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 
 from onnxloop.graph.ir import Node, Value
+from onnxloop.graph.protos import RANDOM
 from onnxloop.graph.scalar import Expr, index
 from onnxloop.graph.symbolic import Dim, Shape, minimum, product
 from onnxloop.ops.emitter import Emitter
@@ -14,9 +15,6 @@ from onnxloop.ops.terms import Part, Term
 
 Reader = Callable[[Shape], Expr]  # a tensor, as the element at each position
 PartialShape = Sequence[Dim | None]
-RANDOM = frozenset(
-    {"Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
-)
 
 
 class UnknownError(Exception):

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import onnx.inliner
 
-from onnxloop.graph.ir import Constant, Graph, Node, Value, weight_of
+from onnxloop.graph.ir import Constant, Graph, Node, Value
 from onnxloop.graph.load import Model, load, standard_opset
 from onnxloop.graph.protos import nested_nodes
 from onnxloop.graph.save import save
@@ -50,7 +50,7 @@ def _read_literals(graph: Graph) -> None:
 def _literal(node: Node) -> Value | None:
     ((kind, value),) = node.attrs.items()
     if kind == "value":
-        return weight_of(value.t, node.output.name)
+        return type(value)(value.source, node.output.name)
     if kind in ("value_int", "value_ints", "value_float", "value_floats") and not isinstance(
         value, onnx.AttributeProto
     ):

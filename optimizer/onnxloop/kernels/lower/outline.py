@@ -10,7 +10,8 @@ from dataclasses import dataclass, replace
 
 import onnx
 
-from onnxloop.graph.ir import ABSENT, CONTENT_LIMIT, Constant, Graph, Node, Value
+from onnxloop.graph.clone import clone, typed_like
+from onnxloop.graph.ir import CONTENT_LIMIT, Constant, Graph, Node, Value
 from onnxloop.graph.loop import INTERNAL_DOMAIN
 from onnxloop.graph.save import Writer
 from onnxloop.graph.symbolic import Dim, Symbol, substitute, symbols
@@ -53,15 +54,16 @@ def outline(region: Region, foreign: Container[Node]) -> tuple[onnx.FunctionProt
         return node.graph is graph and node.domain != KERNEL_DOMAIN and (node in region.members or node not in foreign)
 
     nodes, inputs = _between(graph, given, results, belongs)
-    copies = {value: _like(value) for value in inputs}
-    function = Graph(graph.opset, [copies[value] for value in inputs])
-    _copy(nodes, function, copies)
+    function = Graph(graph.opset, map(typed_like, inputs))
+    copies = {old: new for old, new in zip(inputs, function.inputs, strict=True) if not _is_small_constant(old)}
+    for node in nodes:
+        function.append(clone(node, copies, typed_like))
     function.set_outputs(copies[value] for value in results)
     extra = tuple(Buffer("unread", value.dtype, value.shape, Role.INPUT) for value in inputs[known:])
     program = replace(region.program, inputs=region.program.inputs + extra)
     proto = _function(function, _signature(program, inputs))
 
-    call = graph.append(Node(proto.name, inputs, map(_like, results), name=proto.name, domain=KERNEL_DOMAIN))
+    call = graph.append(Node(proto.name, inputs, map(typed_like, results), name=proto.name, domain=KERNEL_DOMAIN))
     inside = _users_within(nodes)
     for old, new in zip(results, call.outputs, strict=True):
         old.replace_with(new, keep=inside)
@@ -91,31 +93,6 @@ def _between(
 def _is_small_constant(value: Value) -> bool:
     """These are part of the function, where ONNX's shape inference can see them."""
     return isinstance(value, Constant) and value.size <= CONTENT_LIMIT
-
-
-def _like(value: Value) -> Value:
-    twin = Value(value.name, value.declared)
-    twin.dtype, twin.shape, twin.type, twin.inferred = value.dtype, value.shape, value.type, True
-    return twin
-
-
-def _copy(nodes: list[Node], into: Graph, copies: dict[Value, Value]) -> None:
-    def seen(value: Value) -> Value:
-        return value if _is_small_constant(value) or value is ABSENT else copies[value]
-
-    def made(value: Value) -> Value:
-        copies[value] = _like(value) if value else ABSENT
-        return copies[value]
-
-    def body(graph: Graph) -> Graph:
-        twin = Graph(graph.opset, map(made, graph.inputs))
-        _copy(graph.live_nodes(), twin, copies)
-        twin.set_outputs(map(seen, graph.outputs))
-        return twin
-
-    for node in nodes:
-        attrs = {name: body(item) if isinstance(item, Graph) else item for name, item in node.attrs.items()}
-        into.append(Node(node.op, map(seen, node.inputs), map(made, node.outputs), attrs, domain=node.domain))
 
 
 def _signature(program: Program, inputs: list[Value]) -> str:
