@@ -11,7 +11,7 @@ from onnx import GraphProto, ModelProto, ValueInfoProto, helper, numpy_helper
 
 from onnxloop.errors import OnnxloopError
 from onnxloop.graph.load import load
-from onnxloop.graph.protos import copy_of, dims_of, fits_one_file, names_defined, names_of, names_read, nodes_behind
+from onnxloop.graph.protos import copy_of, dims_of, fits_one_file, names_defined, names_of
 from onnxloop.graph.save import save
 from onnxloop.ops.infer import named_axes
 from onnxloop.passes.versions.assumptions import promise, promised
@@ -134,20 +134,16 @@ def _select_outputs(model: ModelProto, names: list[str]) -> None:
         known = {value.name: value for value in (*typed.value_info, *typed.input)} | known
         if untyped := set(inner) - set(known):
             raise OnnxloopError(f"--outputs: the type of {min(untyped)!r} cannot be inferred")
-    nodes = nodes_behind(graph, names)
-    _replace(graph.output, [known[name] for name in names])
-    _replace(graph.node, nodes)
-    _keep(graph.initializer, set(names).union(names_of(graph.input), *map(names_read, graph.node)))
-    _keep(graph.value_info, names_defined(graph) - set(names))
+    loaded = load(model)
+    main = loaded.graph
+    defined = [*main.captures(), *main.spare, *main.inputs, *(value for node in main.nodes for value in node.outputs)]
+    values = {value.name: value for value in defined}
+    main.outputs, loaded.outputs = [values[name] for name in names], [known[name] for name in names]
+    main.spare = [value for value in main.cleanup(recurse_subgraphs=False).spare if value.array is None]
+    model.CopyFrom(save(loaded))
 
 
 def _keep(field: Any, names: set[str]) -> None:
     for index in reversed(range(len(field))):
         if field[index].name not in names:
             del field[index]
-
-
-def _replace(field: Any, items: Sequence[Any]) -> None:
-    count = len(field)
-    field.extend(items)
-    del field[:count]
