@@ -2,8 +2,10 @@ from unittest import mock
 
 import pytest
 
+from onnxloop.graph import verifier
 from onnxloop.kernels.trace import Trace
 from onnxloop.kernels.verifier import InvalidProgramError, verify
+from onnxloop.passes import manager
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -18,4 +20,22 @@ def kernel_ir_is_verified_after_every_step():
         return record(trace, step, program)
 
     with mock.patch.object(Trace, "record", verifying):
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def verified_passes():
+    """Every pass that changes a graph in this process is followed by the verifier."""
+    changes = manager._Run.changes
+
+    def verified(run, entry):
+        if changed := changes(run, entry):
+            try:
+                verifier.verify(run.graph)
+            except verifier.InvalidGraphError as error:  # no Exception, or the check would leave the pass out
+                pytest.fail(f"after {entry.name}: {error}")
+        return changed
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(manager._Run, "changes", verified)
         yield

@@ -10,7 +10,7 @@ import pytest
 from doc_examples import blocks_of, recurrent_model
 
 import onnxloop
-from onnxloop.passes import pipeline
+from onnxloop.passes import plugins
 from outer_support import floats, outputs_of, parse
 
 
@@ -56,11 +56,11 @@ def install(tmp_path, monkeypatch, request):
         (info / "entry_points.txt").write_text(f"[onnxloop.passes]\ndouble-abs = {module}:PASS\n")
         (site / f"{module}.py").write_text(source)
         monkeypatch.syspath_prepend(site)
-        pipeline.installed_passes.cache_clear()
+        plugins.installed_passes.cache_clear()
         onnx.save(parse("g (float[N] x) => (float[N] y) { a = Abs(x) b = Abs(a) y = Exp(b) }"), "twice.onnx")
 
     yield install
-    pipeline.installed_passes.cache_clear()
+    plugins.installed_passes.cache_clear()
 
 
 def documented_pass():
@@ -90,3 +90,52 @@ def test_a_broken_package_is_named(command, install):
     install("import a_module_that_is_absent")
     status, _, err = command("optimize twice.onnx -o out.onnx")
     assert status == 1 and "cannot load the installed pass" in err and not Path("out.onnx").exists()
+
+
+def documented_function():
+    code = next(block.code for block in blocks_of("docs/pipelines.md") if "def double_abs" in block.code)
+    return code + "\nPASS = double_abs"
+
+
+def test_a_plain_function_is_listed_run_and_skipped(command, install):
+    install(documented_function())
+    assert "Remove an Abs of an Abs." in command("passes")[1]
+    record = json.loads(command("optimize twice.onnx -o out.onnx --json")[1])
+    assert (record["rewrites"][0]["rewrite"], operators("out.onnx")) == ("double-abs", ["Abs", "Exp"])
+    command("optimize twice.onnx -o out.onnx --no-check --skip double-abs")
+    assert operators("out.onnx") == ["Abs", "Abs", "Exp"]
+
+
+@pytest.mark.parametrize("fault", ["graph.nodes[0].op = 'Sin'", "raise ValueError"])
+def test_a_wrong_function_is_left_out(command, install, fault):
+    install(f"def PASS(graph):\n    {fault}")
+    status, out, _ = command("optimize twice.onnx -o out.onnx")
+    assert status == 0 and "Left out double-abs" in out and operators("out.onnx") == ["Abs", "Abs", "Exp"]
+
+
+SURGERY = """
+import onnx, onnx_graphsurgeon as gs
+from onnxloop.passes.pipeline import Pass, Stage
+
+def run(graph, context):
+    onnx.shape_inference.infer_shapes(gs.export_onnx(graph))
+    graph.fold_constants(error_ok=False)
+    pattern = gs.GraphPattern()
+    inner = pattern.add("inner", "Abs", inputs=[pattern.variable()])
+    pattern.set_output_tensors([pattern.add("outer", "Abs", inputs=[inner])])
+    for match in pattern.match_all(graph):
+        match.get("outer").outputs.clear()
+        graph.nodes.append(gs.Node("Abs", inputs=match.inputs, outputs=match.outputs))
+    gs.export_onnx(graph.cleanup().toposort().copy())
+
+PASS = Pass("double-abs", Stage.CLEAN, run, "By pattern.")
+"""
+
+
+def test_a_pass_may_use_all_of_graphsurgeon(command, install):
+    install(SURGERY)
+    record = json.loads(command("optimize twice.onnx -o out.onnx --json")[1])
+    assert (record["rewrites"][0]["rewrite"], operators("out.onnx")) == ("double-abs", ["Abs", "Exp"])
+    for verb in (onnxloop.optimize, onnxloop.compile):
+        result = verb(recurrent_model(), "loop.onnx", require_check=True)
+        assert not result.left_out and "double-abs" not in {entry.rewrite for entry in result.rewrites}

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
-import onnx
+from google.protobuf.message import Message
 
 from onnxloop.graph.ir import Node, Weight
 
@@ -13,11 +13,11 @@ from onnxloop.graph.ir import Node, Weight
 def frozen(attribute: Any) -> Hashable:
     if isinstance(attribute, Weight):
         return frozen(attribute.source)
-    if isinstance(attribute, onnx.AttributeProto | onnx.TensorProto):
+    if isinstance(attribute, Message):
         return attribute.SerializeToString()
     if isinstance(attribute, np.ndarray):
         return attribute.dtype, attribute.shape, hashlib.sha256(attribute.tobytes()).digest()
-    return tuple(attribute) if isinstance(attribute, list) else attribute
+    return tuple(map(frozen, attribute)) if isinstance(attribute, list) else attribute
 
 
 def signature(node: Node) -> Hashable:

@@ -82,7 +82,7 @@ def _load_graph(proto: onnx.GraphProto, outer: ChainMap[str, Value], opset: int,
 
 
 def _load_attribute(attribute: AttributeProto, scope: ChainMap[str, Value], opset: int) -> Any:
-    """In graphsurgeon's form, where it has one; the rest stays as it came."""
+    """In a form that graphsurgeon exports, except for an empty list, which keeps its type."""
     match attribute.type:
         case AttributeProto.GRAPH:
             return _load_graph(attribute.g, scope, opset)
@@ -90,11 +90,10 @@ def _load_attribute(attribute: AttributeProto, scope: ChainMap[str, Value], opse
             return [_load_graph(graph, scope, opset) for graph in attribute.graphs]
         case AttributeProto.TENSOR:
             return weight_of(attribute.t, attribute.t.name)
-        case AttributeProto.INTS if not attribute.ints:
-            return []
-    if not survives_graphsurgeon(attribute):
-        return attribute
-    return OnnxImporter.import_attributes([attribute], {}, {}, opset, None)[attribute.name]
+    if survives_graphsurgeon(attribute):
+        return OnnxImporter.import_attributes([attribute], {}, {}, opset, None)[attribute.name]
+    value = onnx.helper.get_attribute_value(attribute)
+    return value if value not in (None, []) or attribute.type == AttributeProto.INTS else attribute
 
 
 def survives_graphsurgeon(attribute: AttributeProto) -> bool:

@@ -18,7 +18,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-import onnx
+from google.protobuf.message import Message
 
 from onnxloop.graph.ir import SEQUENCE, TENSOR, Constant, Graph, Node, Value, Weight, is_plain
 from onnxloop.graph.loop import UNLIMITED, Loop
@@ -146,8 +146,8 @@ class _Printer:
             return f"[{', '.join(map(self._attribute, attribute))}]"
         if isinstance(attribute, np.ndarray | Weight):
             return self._operand(attribute if isinstance(attribute, Weight) else Constant(attribute))
-        if isinstance(attribute, onnx.AttributeProto):
-            return f"<{onnx.AttributeProto.AttributeType.Name(attribute.type).lower()}>"
+        if isinstance(attribute, Message):
+            return f"<{type(attribute).__name__}>"
         return json.dumps(attribute) if isinstance(attribute, str) else str(attribute)
 
 

@@ -74,7 +74,7 @@ class _Run:
         self.graph, self.settings, self.journal = graph, settings, journal
         self.latest: dict[Pass, Context] = {}
         self._idle: set[Pass] = set()  # those that have found nothing to do since the last change
-        self._structure = _structure(graph)
+        self._structure = structure_of(graph)
 
     def changes(self, entry: Pass) -> bool:
         """Runs the pass, unless that is known to be in vain."""
@@ -89,7 +89,7 @@ class _Run:
         for line in context.entries:
             if line.done:
                 self.journal.add(line)
-        before, self._structure = self._structure, _structure(self.graph)
+        before, self._structure = self._structure, structure_of(self.graph)
         if before == self._structure:
             self._idle.add(entry)
             return False
@@ -99,7 +99,7 @@ class _Run:
         return True
 
 
-def _structure(graph: Graph) -> list[object]:
+def structure_of(graph: Graph) -> list[object]:
     """All that a rewrite can change, in one flat list of things that compare cheaply."""
     found: list[object] = [*graph.inputs, None, *graph.outputs]
     for node in graph.live_nodes():
@@ -107,5 +107,5 @@ def _structure(graph: Graph) -> list[object]:
         if node.attrs:
             found += (*node.attrs, *map(frozen, node.attrs.values()))
             for body in node.bodies:
-                found += _structure(body)
+                found += structure_of(body)
     return found

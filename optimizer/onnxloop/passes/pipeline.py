@@ -2,12 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, partial
-from importlib.metadata import entry_points
+from functools import partial
 
 import onnx
 
-from onnxloop.errors import OnnxloopError, one_line
 from onnxloop.graph.ir import Graph, Node
 from onnxloop.graph.load import Model, standard_opset
 from onnxloop.passes import catalog as p
@@ -16,12 +14,11 @@ from onnxloop.passes.journal import Entry, Journal, Settings
 from onnxloop.passes.manager import FixedPoint, Pass, Pipeline, Stage, run_pipeline
 from onnxloop.passes.motion.strip_mining import strip_mine
 from onnxloop.passes.ort.lower_loops import lower_loops
+from onnxloop.passes.plugins import Script, installed_passes, run_scripts
 from onnxloop.passes.prepare import OLDEST_OPSET, prepare
 from onnxloop.passes.rewriting import Context
 from onnxloop.passes.versions.assumptions import Assumptions
 from onnxloop.passes.versions.multiversion import Multiversioned, multiversion
-
-PASS_GROUP = "onnxloop.passes"
 
 CLEAN = (p.FOLD, p.KNOWN_BRANCH, p.SIMPLIFY, p.COMMON, p.CARRIES, p.DEAD_CODE)
 _BRANCHES = (p.ROWS, p.NESTS, p.BRANCHES, p.SPECULATE)
@@ -106,29 +103,17 @@ def _strip_mined(first: Pipeline, then: Pipeline, is_held: Callable[[Node], bool
 
 
 def _with_plugins(pipeline: Pipeline) -> Pipeline:
+    plugins = [entry for entry in installed_passes() if isinstance(entry, Pass)]
+
     def joined(step: FixedPoint) -> FixedPoint:
-        return FixedPoint(step.stage, [*step.passes, *(x for x in installed_passes() if x.stage <= step.stage)])
+        return FixedPoint(step.stage, [*step.passes, *(x for x in plugins if x.stage <= step.stage)])
 
     return [joined(step) if isinstance(step, FixedPoint) else step for step in pipeline]
 
 
-def all_passes() -> list[Pass]:
+def all_passes() -> list[Pass | Script]:
     """Ours, then those of other packages."""
     return [*PASSES, *installed_passes()]
-
-
-@cache
-def installed_passes() -> tuple[Pass, ...]:
-    found: dict[str, Pass] = {}
-    for point in sorted(entry_points(group=PASS_GROUP), key=lambda point: point.name):
-        try:
-            entry = point.load()
-        except Exception as error:
-            raise OnnxloopError(f"cannot load the installed pass {point.value}: {one_line(error)}") from error
-        if not isinstance(entry, Pass) or entry.name in {*found, *(ours.name for ours in PASSES)}:
-            raise OnnxloopError(f"the installed pass {point.value} is not a Pass with a name of its own")
-        found[entry.name] = entry
-    return tuple(found.values())
 
 
 def rewritten(
@@ -139,6 +124,8 @@ def rewritten(
         pipeline = kernels(settings.device, stays_outside)
     else:
         pipeline = ort_cuda() if settings.device == "cuda" else ort_cpu()
+
+    proto = run_scripts(proto, settings, journal)
 
     def prepared(assumed: Assumptions, log: Journal) -> Model | None:
         model = prepare(proto, context := Context("loops", settings), assumed)
