@@ -286,8 +286,7 @@ class Checker:
 def _limits(model: ModelProto, sample: Feed) -> Limits:
     data = weight_bytes(model) + size_of(list(sample.values()))
     factor = SAMPLE_FACTOR if sample else 1
-    limits = Limits(factor * WORKING_BYTES + COPIES_OF_WEIGHTS * data, factor * MOST_OUTPUT_BYTES)
-    return limits._replace(sessions=2) if is_large(model) else limits  # those of one race
+    return Limits(factor * WORKING_BYTES + COPIES_OF_WEIGHTS * data, factor * MOST_OUTPUT_BYTES, is_large(model))
 
 
 def _manner(program: Program) -> str:

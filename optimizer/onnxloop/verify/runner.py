@@ -33,7 +33,7 @@ class TimeLimitError(RunError):
 class Limits(NamedTuple):
     memory: int  # in bytes, as is the next
     outputs: int
-    sessions: int = sys.maxsize  # loaded at once
+    one_session: bool = False  # at a time
 
 
 class Runner:
@@ -51,17 +51,14 @@ class Runner:
         if program not in self._loaded:
             if self._limits and not self._loaded:
                 self._ask(LOAD_SECONDS, "limit", self._limits.memory, self._limits.outputs)
-            for other in list(self._loaded) if program.frugal else ():  # each session maps the weights anew
+            for other in list(self._loaded) if self._loads_alone(program) else ():
                 self.unload(other)
-            if self._limits and len(self._loaded) >= self._limits.sessions:
-                self.unload(next(iter(self._loaded)))
             self._ask(LOAD_SECONDS, "load", program)
-        self._loaded.pop(program, None)
-        self._loaded[program] = None
+            self._loaded.add(program)
 
     def unload(self, program: Program) -> None:
         if program in self._loaded:
-            del self._loaded[program]
+            self._loaded.remove(program)
             self._ask(LOAD_SECONDS, "unload", program)
 
     def run(self, program: Program, feed: Feed, timeout: float) -> tuple[list[Any], float]:
@@ -70,11 +67,17 @@ class Runner:
         return self._ask(timeout, "run", program, feed)
 
     def race(self, programs: list[Program], feed: Feed, seconds: float, timeout: float) -> list[float]:
-        if len(programs) > 1 and any(program.frugal for program in programs):
+        if len(programs) > 1 and any(map(self._loads_alone, programs)):
             return [self.race([program], feed, seconds / len(programs), timeout)[0] for program in programs]
         for program in programs:
+            if self._loads_alone(program) and program not in self._loaded:
+                self.run(program, feed, timeout)  # a first run packs weights, and it may be the only one in time
             self.load(program)
         return self._ask(timeout, "race", programs, feed, seconds)
+
+    def _loads_alone(self, program: Program) -> bool:
+        """Each session holds the weights anew."""
+        return program.frugal or bool(self._limits and self._limits.one_session)
 
     def _ask(self, timeout: float, method: str, *arguments: object) -> Any:
         assert self._child.stdin
@@ -102,7 +105,7 @@ class Runner:
             stderr=subprocess.DEVNULL,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"},
         )
-        self._loaded: dict[Program, None] = {}  # the one that was used longest ago first
+        self._loaded: set[Program] = set()
         self._replies: SimpleQueue[Any] = SimpleQueue()
         threading.Thread(target=_read_replies, args=[self._child.stdout, self._replies], daemon=True).start()
 
