@@ -6,7 +6,7 @@ from kernel_support import NO_REWRITES, compiled, programs_of
 
 from onnxloop.kernels.compiler import compile_model, extract_kernels
 from onnxloop.kernels.cost import CompileTime
-from onnxloop.kernels.lower import groups
+from onnxloop.kernels.lower import groups, obstacles
 from onnxloop.passes.journal import Journal, Settings
 from support import normal, parse
 
@@ -73,7 +73,7 @@ def test_a_long_chain_of_loops_is_split():
 def test_a_group_over_the_budget_is_split_and_a_loop_over_it_stays(tmp_path, monkeypatch):
     monkeypatch.setattr(groups, "KERNEL_SECONDS", CompileTime(nodes=7, outermost=3, loops=1).seconds)
     assert len(calls(compiled(chained_loops(3), FEEDS[1:], tmp_path, cuda=False, skip=NO_REWRITES))) == 3
-    monkeypatch.setattr(groups, "KERNEL_SECONDS", CompileTime(nodes=1).seconds)
+    monkeypatch.setattr(obstacles, "KERNEL_SECONDS", CompileTime(nodes=1).seconds)
     _, journal = programs_of(chained_loops(1), skip=NO_REWRITES)
     assert any("nodes would take too long to compile" in entry.detail for entry in journal.entries)
 

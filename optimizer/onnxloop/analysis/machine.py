@@ -25,6 +25,20 @@ ANY_CPU = AVX512  # for decisions that all instruction sets share
 
 
 @dataclass(frozen=True)
+class Runtime:
+    """What ONNX Runtime spends on a CPU besides arithmetic."""
+
+    operator_elements: int = 4096  # arithmetic that takes as long as starting an operator
+    small_elements: int = 512  # an operator on so few costs little more than its start
+    small_matrix_elements: int = 256  # a product with fewer costs no more than an addition
+    branch_operators: int = 8  # an If costs as much as this many small operators
+    step_operators: int = 32  # next to so many, what a loop adds to a step is noise
+
+
+RUNTIME = Runtime()
+
+
+@dataclass(frozen=True)
 class Gpu:
     """Tuned on an H100, within what every supported card has. Work is counted in simple scalar instructions."""
 

@@ -3,6 +3,7 @@
 If(c) { a + 1 } else { b }   ->   Where(c, a + 1, b)
 """
 
+from onnxloop.analysis.machine import RUNTIME
 from onnxloop.analysis.signed_zero import sign_of_zero_matters
 from onnxloop.graph.branch import branches_of, is_if
 from onnxloop.graph.ir import Node, Value
@@ -14,8 +15,6 @@ from onnxloop.ops.table import is_pure, succeeds
 from onnxloop.passes.cleanup.known_branch import inline
 from onnxloop.passes.rewriting import Context, size_of
 
-_MOST_NODES = 8  # an If costs ONNX Runtime about as much as this many small operators
-_MOST_ELEMENTS = 8192
 _SELECTABLE = (BOOL, FLOAT32, FLOAT64, INT32, INT64)
 
 
@@ -25,7 +24,7 @@ def speculate(node: Node, build: Builder, context: Context) -> None:
     branches = branches_of(node)
     inner = [inner for branch in branches for inner in branch.live_nodes()]
     pairs = list(zip(*(branch.outputs for branch in branches), strict=True))
-    if len(inner) > _MOST_NODES or not all(_cheap(inner_node) for inner_node in inner):
+    if len(inner) > RUNTIME.branch_operators or not all(_cheap(inner_node) for inner_node in inner):
         return
     if any(a.shape is None or a.shape != b.shape or a.dtype not in _SELECTABLE or _large(a) for a, b in pairs):
         return
@@ -38,7 +37,7 @@ def speculate(node: Node, build: Builder, context: Context) -> None:
 
 
 def _large(value: Value) -> bool:
-    return value.shape is None or size_of(value) > _MOST_ELEMENTS
+    return value.shape is None or size_of(value) > 2 * RUNTIME.operator_elements
 
 
 def _cheap(node: Node) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from onnxloop.analysis.affine import piece
+from onnxloop.analysis.machine import RUNTIME
 from onnxloop.analysis.periods import Periods, Run, demand_order
 from onnxloop.graph.ir import Graph, Node, Value, constant
 from onnxloop.graph.loop import Loop
@@ -23,8 +24,6 @@ from onnxloop.passes.rewriting import Context, after, size_of
 
 _FEWEST_STEPS = 4
 _FEWEST_FAST_STEPS = 8  # with fewer, entering the loop costs more than it can save
-_STEP_COST = 32  # in small operators: next to this much work, what a loop adds to a step is noise
-_OPERATOR_ELEMENTS = 4096  # arithmetic that takes as long as starting an operator
 
 
 def reroll(graph: Graph, context: Context, always: bool = False) -> None:
@@ -84,7 +83,7 @@ def _roll_if_worthwhile(nodes: list[Node], run: Run, always: bool, build: Builde
         if _only_cuts_ranges(nodes, run):
             raise UnknownError("the steps are independent and read ranges, which cannot be batched")
         cost = sum(map(_cost, nodes[run.start : run.start + run.period]))
-        together = 1 if _reads_rows(nodes, run) else int(np.ceil(_STEP_COST / cost))
+        together = 1 if _reads_rows(nodes, run) else int(np.ceil(RUNTIME.step_operators / cost))
         run = _coarser(run, together)
         if run.steps < (2 if holder and together == 1 else _FEWEST_FAST_STEPS):
             raise UnknownError("so few or so small steps run faster unrolled")
@@ -94,7 +93,7 @@ def _roll_if_worthwhile(nodes: list[Node], run: Run, always: bool, build: Builde
 
 
 def _cost(node: Node) -> float:
-    return 1 + size_of(node.output) * estimate(operator_of(node).work(node)) / _OPERATOR_ELEMENTS
+    return 1 + size_of(node.output) * estimate(operator_of(node).work(node)) / RUNTIME.operator_elements
 
 
 def _only_cuts_ranges(nodes: list[Node], run: Run) -> bool:

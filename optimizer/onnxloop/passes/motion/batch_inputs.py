@@ -5,6 +5,7 @@ loop(slice x) { h = f(x @ W + h) }   ->   loop(slice x @ W) { h = f(row + h) }
 
 import math
 
+from onnxloop.analysis.machine import RUNTIME
 from onnxloop.graph.ir import Node, Value
 from onnxloop.graph.loop import Loop
 from onnxloop.graph.scalar import BOOL
@@ -16,7 +17,6 @@ from onnxloop.passes.rewriting import Context, size_of
 
 _MOST_GROWTH = 8  # a result this much larger than its step's inputs costs more to store than to compute in cache
 LARGE_GROWTH = 4  # the same for a large result, next to which one more operator a step costs little
-_SMALL = 512  # elements a step
 
 
 def batch_inputs(loop: Loop, build: Builder, context: Context, all_flags: bool = True) -> None:
@@ -65,7 +65,7 @@ def _progression(loop: Loop, value: Value, build: Builder) -> Value:
 
 def is_large(shape: Shape) -> bool:
     """Whether a step's value is large whatever its symbolic sizes are."""
-    return math.prod(size for size in shape if isinstance(size, int)) > _SMALL
+    return math.prod(size for size in shape if isinstance(size, int)) > RUNTIME.small_elements
 
 
 def _too_large(loop: Loop, node: Node, inner: list[Value]) -> str | None:

@@ -3,6 +3,7 @@
 loop { h = f(h); stack h @ W }   ->   loop { h = f(h); stack h } @ W
 """
 
+from onnxloop.analysis.machine import RUNTIME
 from onnxloop.graph.ir import Node, Value
 from onnxloop.graph.loop import Loop
 from onnxloop.graph.order import ancestors, descendants
@@ -11,7 +12,6 @@ from onnxloop.passes.motion.batching import obstacle, reads_weights, replay
 from onnxloop.passes.rewriting import Context, after, size_of
 
 _MOST_GROWTH = 4  # of what has to be stacked instead
-_SMALL = 512  # elements a step
 
 
 def batch_outputs(loop: Loop, build: Builder, context: Context, products_only: bool = False) -> None:
@@ -42,7 +42,7 @@ def _choose(loop: Loop, products_only: bool, context: Context) -> list[Node]:
         gaining = descendants(loop.body, products)
         candidates = [node for node in candidates if not gaining.isdisjoint(node.outputs)]
     stacked = [stack.element for stack in loop.stacks if stack.element.shape is not None]
-    budget = max(_MOST_GROWTH * max(map(size_of, stacked), default=0), _SMALL)
+    budget = max(_MOST_GROWTH * max(map(size_of, stacked), default=0), RUNTIME.small_elements)
     moved: dict[Node, None] = {}
     for node in reversed(candidates):
         users = [user for value in node.outputs for user in value.users]
@@ -63,7 +63,7 @@ def _choose(loop: Loop, products_only: bool, context: Context) -> list[Node]:
 
 def narrows(whole: Value, part: int) -> bool:
     """Whether taking so many elements of `whole` in each step is better than stacking all of it."""
-    return size_of(whole) > max(_MOST_GROWTH * part, _SMALL)
+    return size_of(whole) > max(_MOST_GROWTH * part, RUNTIME.small_elements)
 
 
 def _cost(loop: Loop, node: Node, value: Value) -> int:

@@ -6,6 +6,7 @@ Conv(x[B,C,4], W)                              ->   for each output position, it
 
 import numpy as np
 
+from onnxloop.analysis.machine import RUNTIME
 from onnxloop.analysis.steps import only_reader, reduced_axes, step_of
 from onnxloop.graph.ir import Node, Value, constant
 from onnxloop.graph.scalar import FLOAT32
@@ -13,7 +14,6 @@ from onnxloop.graph.symbolic import Dim, estimate, product
 from onnxloop.ops.builder import Builder
 from onnxloop.passes.rewriting import Context
 
-_FEWEST_ELEMENTS = 256  # of each matrix: runtimes multiply a stack of matrices one at a time
 _MOST_POSITIONS = 4  # of a Conv's output: with more, its own product is wide enough
 
 
@@ -38,7 +38,7 @@ def _sum_as_product(node: Node, build: Builder) -> Value | None:
     if not inner or not step_of(node) or only_reader(terms) is not node or len(axes) != 1:
         return None
     side = axes[0] - terms.rank
-    if side < -2 or estimate(product(terms.shape[-2:])) < _FEWEST_ELEMENTS:
+    if side < -2 or estimate(product(terms.shape[-2:])) < RUNTIME.small_matrix_elements:
         return None
     stack, length = terms.shape[:-2], terms.shape[side]
     along: tuple[Dim, Dim] = (length, 1) if side == -2 else (1, length)

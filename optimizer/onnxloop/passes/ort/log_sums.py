@@ -9,6 +9,7 @@ from functools import partial
 
 import numpy as np
 
+from onnxloop.analysis.machine import RUNTIME
 from onnxloop.analysis.steps import reduced_axes
 from onnxloop.graph.clone import clone
 from onnxloop.graph.ir import Node, Value, constant
@@ -18,17 +19,15 @@ from onnxloop.graph.symbolic import at_most, product
 from onnxloop.ops.builder import Builder
 from onnxloop.passes.rewriting import Context, settle
 
-_MOST_SMALL = 512  # elements
-
 
 def expand_log_sums(loop: Loop, build: Builder, context: Context) -> None:
     if not (sums := _log_sums(loop)):
         return
     size = product(sums[0].inputs[0].shape)
-    if at_most(_MOST_SMALL + 1, size) or not build.sees(size) or context.settings.small:
+    if at_most(RUNTIME.small_elements + 1, size) or not build.sees(size) or context.settings.small:
         _expand(loop)
     else:
-        large = build.op("Greater", build.size(size), constant(_MOST_SMALL))
+        large = build.op("Greater", build.size(size), constant(RUNTIME.small_elements))
         used = [value for value in loop.outputs if value.users] or loop.outputs
         results = build.choose(large, partial(_copy, loop, used, True), partial(_copy, loop, used, False))
         for value, result in zip(used, results, strict=True):
@@ -44,7 +43,7 @@ def _log_sums(loop: Loop) -> list[Node]:
         if (node.domain, node.op) == ("", "ReduceLogSumExp")
         and node.output.dtype == FLOAT32
         and reduced_axes(node)
-        and not at_most(product(node.inputs[0].shape), _MOST_SMALL)
+        and not at_most(product(node.inputs[0].shape), RUNTIME.small_elements)
     ]
 
 

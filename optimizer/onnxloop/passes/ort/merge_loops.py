@@ -3,13 +3,14 @@
 loop(T) { a = f(a) };  loop(T) { b = g(b) }   ->   loop(T) { a = f(a); b = g(b) }
 """
 
+from onnxloop.analysis.machine import ANY_CPU
 from onnxloop.graph.ir import Graph
 from onnxloop.graph.loop import Loop
 from onnxloop.graph.order import ancestors, sort_nodes
 from onnxloop.ops.table import is_pure
 from onnxloop.passes.rewriting import Context, settle, size_of
 
-_MOST_ELEMENTS = 2**17  # that a step of both reads again: they should stay in the cache, as each one's did
+_MOST_ELEMENTS = ANY_CPU.l2_bytes // 8  # that a step of both reads again: they should stay in the cache
 
 
 def merge_loops(graph: Graph, context: Context) -> None:

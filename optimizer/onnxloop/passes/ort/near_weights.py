@@ -4,11 +4,12 @@ A weight that several bodies share is stored around them all. A Reshape to its o
 load, gives each loop a copy while the file still holds the weight once.
 """
 
+from onnxloop.analysis.machine import ANY_CPU
 from onnxloop.graph.ir import CONTENT_LIMIT, Constant, Graph, Node, Value, constant
 from onnxloop.graph.order import sort_nodes
 
 _PACKING = ("Gemm", "GRU", "LSTM", "MatMul")  # these copy their weights anyway
-_MOST_ELEMENTS = 2**14  # of the weights of other operators
+_MOST_ELEMENTS = ANY_CPU.l2_bytes // 64  # of the weights of other operators
 
 
 def bring_weights_near(graph: Graph) -> None:

@@ -10,6 +10,7 @@ import functools
 import numpy as np
 
 from onnxloop.analysis.affine import Linear, concatenated_parts, linear, row_vector
+from onnxloop.analysis.machine import RUNTIME
 from onnxloop.analysis.steps import is_free, only_reader, step_of
 from onnxloop.graph.ir import ABSENT, Node, Value, constant
 from onnxloop.graph.loop import Loop
@@ -18,7 +19,6 @@ from onnxloop.ops.builder import Builder
 from onnxloop.ops.elementwise import broadcast_shapes
 from onnxloop.passes.rewriting import Context
 
-_FEWEST_WEIGHTS = 256  # in the half that leaves: a smaller product costs less than the addition that replaces it
 _FEWEST_MERGED = 3  # a Split costs as much as a small product
 _EXACT_ENOUGH = (FLOAT32, FLOAT64)  # to round in another order
 
@@ -43,7 +43,7 @@ def split_product(node: Node, build: Builder, context: Context) -> None:
     staying = [(x, weights) for x, weights in parts if not is_free(loop, x)]
     if not leaving or not staying:
         return
-    if sum(weights.size for _, weights in leaving) < _FEWEST_WEIGHTS:
+    if sum(weights.size for _, weights in leaving) < RUNTIME.small_matrix_elements:
         context.declined(node, "the part that could leave the loop is too small")
         return
     result = given.addend
