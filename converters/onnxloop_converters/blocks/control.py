@@ -11,7 +11,7 @@ from onnxloop.graph.loop import UNLIMITED, Carry, Loop
 from onnxloop.graph.scalar import INT32_SIZE, ignoring_overflow, index
 from onnxloop.graph.symbolic import Dim, Symbol, symbols
 from onnxloop.ops.builder import Builder
-from onnxloop.ops.infer import agreed, infer, record
+from onnxloop.ops.infer import joined_shape, infer, record
 from onnxloop.ops.table import PartialShape, UnknownError
 from onnxloop_converters.blocks.arrays import TensorArray, differing_axes
 
@@ -106,7 +106,7 @@ class _LoopDrafts:
             draft = self._draft(shapes)
             if self._reform(draft) or (first and (self._settle_arrays(draft) or self._guess_counters(draft, shapes))):
                 shapes = []
-            elif (kept := list(map(agreed, shapes, (part.shape for part in _parts(draft.nexts))))) != shapes:
+            elif (kept := list(map(joined_shape, shapes, (part.shape for part in _parts(draft.nexts))))) != shapes:
                 shapes = kept
             elif not self._drop_false_counters(draft):
                 return self._place(draft)

@@ -17,7 +17,7 @@ from onnxloop.io.files import save_model
 from onnxloop.io.loading import load_error
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.emitter import BROADCAST_SIZE
-from onnxloop.ops.infer import declare_inputs, infer_graph, namesakes
+from onnxloop.ops.infer import declare_inputs, infer_graph, same_named_axes
 from onnxloop.passes import prepare
 from onnxloop.passes.cleanup.dead_code import remove_dead
 from onnxloop.passes.journal import Settings
@@ -37,7 +37,7 @@ def start(inputs: Iterable[Input]) -> Builder:
         for name, dtype, shape in inputs
     ]
     graph = Graph(OPSET, values, "main")
-    declare_inputs(graph, namesakes(graph))
+    declare_inputs(graph, same_named_axes(graph))
     return Builder(graph)
 
 
@@ -60,7 +60,7 @@ def finish(
     infos = [helper.make_value_info(name, type_of(y)) for (name, _), y in zip(outputs, graph.outputs, strict=True)]
     opsets = [helper.make_opsetid("", OPSET)]
     header = onnx.ModelProto(ir_version=IR_VERSION, opset_import=opsets, producer_name="onnxloop")
-    promise(loaded := Model(graph, header, infos), namesakes(graph))  # the framework refuses others too
+    promise(loaded := Model(graph, header, infos), same_named_axes(graph))  # the framework refuses others too
     model = prepare.finish(loaded)
     if problem := _load_error(model):
         raise OnnxloopError(f"ONNX Runtime cannot load the converted model: {one_line(problem)}")

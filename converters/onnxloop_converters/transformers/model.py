@@ -17,7 +17,7 @@ from onnxloop.graph.load import Model
 from onnxloop.graph.protos import dims_of
 from onnxloop.io.files import Source
 from onnxloop.ops.builder import Builder
-from onnxloop.ops.infer import declare_inputs, namesakes
+from onnxloop.ops.infer import declare_inputs, same_named_axes
 from onnxloop.passes import prepare
 from onnxloop.passes.cleanup.dead_code import remove_dead
 from onnxloop.passes.journal import Journal, Settings
@@ -58,14 +58,14 @@ def _converted(export: Export, settings: Generation) -> Source:
         encoder = parts[export.encoder]
     inputs = [Value(info.name, info) for info in _inputs(encoder, settings)]
     graph = Graph(decoder.first.model.graph.opset, inputs, "generate")
-    declare_inputs(graph, namesakes(graph))
+    declare_inputs(graph, same_named_axes(graph))
     graph.set_outputs([_generate(Builder(graph), encoder, decoder, settings)])
     for part in parts.values():
         part.release()
     _clean(graph)
     output = helper.make_tensor_value_info("sequences", TensorProto.INT64, [BATCH, "total_length"])
     model = Model(graph, joint_header(list(parts.values())), [output])
-    promise(model, namesakes(graph))
+    promise(model, same_named_axes(graph))
     _hints(decoder.vocabulary, has_encoder=encoder is not None).write(model.header)
     return Source(prepare.finish(model), data_files=data_files, files=export.files)
 

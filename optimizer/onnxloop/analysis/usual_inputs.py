@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from onnxloop.graph.ir import Graph, Node, Value
 from onnxloop.graph.loop import Loop
 from onnxloop.graph.symbolic import Call, Symbol, atoms_of, symbols
-from onnxloop.ops.infer import Axis, namesakes
+from onnxloop.ops.infer import Axis, same_named_axes
 
 _ARITHMETIC = ("Abs", "Add", "Cast", "Mul", "Neg", "Sub")
 
 
 def likely_equal(graph: Graph) -> list[list[Axis]]:
-    """Axes of one name whose sizes meet, as in a broadcast. Other namesakes gain nothing from being equal."""
-    named = namesakes(graph)
+    """Axes of one name whose sizes meet, as in a broadcast. Other same_named_axes gain nothing from being equal."""
+    named = same_named_axes(graph)
     linked: dict[Symbol, set[Symbol]] = {}
     for meeting in (meeting for node in graph.walk() for meeting in _meetings(node)) if named else ():
         if len(meeting) > 1 and not meeting <= linked.get(next(iter(meeting)), set()):

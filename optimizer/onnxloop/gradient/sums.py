@@ -8,7 +8,7 @@ from onnxloop.graph.ir import Value, constant
 from onnxloop.graph.symbolic import Dim, Shape, at_most, estimate
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.table import replaced
-from onnxloop.ops.terms import Part, Placed, Term
+from onnxloop.ops.terms import Part, SliceGradient, Term
 
 Parts = defaultdict[Value, list[Part]]  # of the gradient of each value; none means zeros
 
@@ -16,8 +16,10 @@ Parts = defaultdict[Value, list[Part]]  # of the gradient of each value; none me
 def total(parts: Sequence[Part], like: Value, build: Builder) -> Term:
     """The gradient of `like`, with its dtype and its symbolic shape."""
     terms = [part for part in parts if isinstance(part, Term)]
-    runs: list[list[Placed]] = []
-    for part in sorted((part for part in parts if isinstance(part, Placed)), key=lambda part: estimate(part.start)):
+    runs: list[list[SliceGradient]] = []
+    for part in sorted(
+        (part for part in parts if isinstance(part, SliceGradient)), key=lambda part: estimate(part.start)
+    ):
         fitting = (run for run in runs if run[-1].axis == part.axis and at_most(run[-1].end, part.start))
         if run := next(fitting, None):
             run.append(part)
@@ -30,7 +32,7 @@ def total(parts: Sequence[Part], like: Value, build: Builder) -> Term:
     return functools.reduce(Term.__add__, [term.cast(like.dtype).reshape(like.shape) for term in terms])
 
 
-def _joined(run: list[Placed], shape: Shape) -> Term:
+def _joined(run: list[SliceGradient], shape: Shape) -> Term:
     """Windows that follow each other, with zeros between them."""
     first, axis = run[0].window, run[0].axis
     pieces: list[Value] = []

@@ -45,7 +45,9 @@ class Elementwise(Operator):
 
     def batch(self, node: Node, build: Emitter, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
         rank = node.output.rank + 1
-        return build.like(node, [build.padded(x, rank) if has else x for x, has in zip(inputs, batched, strict=True)])
+        return build.like(
+            node, [build.align_rank(x, rank) if has else x for x, has in zip(inputs, batched, strict=True)]
+        )
 
     def formula(self, node: Node, tensors: Tensors) -> Sequence[Reader]:
         operands = [read_as(tensors, value, node.output.shape) if value else None for value in node.inputs]

@@ -78,7 +78,7 @@ class Emitter(ABC):
     def reduce(self, op: str, x: Value, axes: Sequence[int], keepdims: int = 0) -> Value:
         return self._with_axes(op, x, axes, 13 if op == "ReduceSum" else 18, keepdims=keepdims)
 
-    def padded(self, x: Value, rank: int) -> Value:
+    def align_rank(self, x: Value, rank: int) -> Value:
         """`x` with axes of size 1 after its first, up to `rank`."""
         return self.unsqueeze(x, range(1, rank - x.rank + 1))
 

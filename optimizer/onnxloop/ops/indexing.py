@@ -22,7 +22,7 @@ from onnxloop.ops.table import (
     require_equal,
     wrap_axis,
 )
-from onnxloop.ops.terms import Part, Placed, Term
+from onnxloop.ops.terms import Part, SliceGradient, Term
 
 
 def _wrapped(position: Expr, size: Dim) -> Dim:
@@ -86,7 +86,7 @@ class Gather(OnFirstInput):
         rows = g.reshape(replaced(data.shape, axis, count))
         if indices.ints is not None and count == 1:
             (row,) = indices.ints
-            return Placed(rows, axis, row if row >= 0 else row + data.shape[axis])
+            return SliceGradient(rows, axis, row if row >= 0 else row + data.shape[axis])
         return rows.scattered_rows(g.of(indices).reshape((count,)).value, axis, data.shape)
 
 

@@ -29,7 +29,7 @@ def named_axes(inputs: Iterable[onnx.ValueInfoProto]) -> dict[str, list[Axis]]:
     return found
 
 
-def namesakes(graph: Graph) -> list[list[Axis]]:
+def same_named_axes(graph: Graph) -> list[list[Axis]]:
     """The axes of the inputs that share a name."""
     return [axes for axes in named_axes(filter(None, (x.declared for x in graph.inputs))).values() if len(axes) > 1]
 
@@ -41,7 +41,7 @@ def declare_inputs(graph: Graph, equal: Iterable[Iterable[Axis]] = (), small: bo
     """
     groups = {axis: number for number, group in enumerate(equal) for axis in group}
     sizes: dict[int | Axis, Dim] = {}
-    misnamed = {axis for axes in namesakes(graph) if len({groups.get(a, a) for a in axes}) > 1 for axis in axes}
+    misnamed = {axis for axes in same_named_axes(graph) if len({groups.get(a, a) for a in axes}) > 1 for axis in axes}
     for value in graph.inputs:
         kind, dtype, dims = _unpack(value.declared.type if value.declared else onnx.TypeProto())
         for axis, dim in enumerate(dims or ()):
@@ -202,7 +202,7 @@ def _ask_onnx(node: Node) -> list[Any]:
     return facts
 
 
-def agreed(a: PartialShape | None, b: PartialShape | None) -> PartialShape | None:
+def joined_shape(a: PartialShape | None, b: PartialShape | None) -> PartialShape | None:
     if a is None or b is None or len(a) != len(b):
         return None
     return tuple(x if x == y else None for x, y in zip(a, b, strict=True))
@@ -219,7 +219,7 @@ def _infer_if(node: Node) -> None:
     if (verdict := node.inputs[0].item) in (0, 1):
         branches = [branches[verdict == 0]] * 2
     for value, a, b in zip(node.outputs, *(branch.outputs for branch in branches), strict=True):
-        shape = agreed(_seen_from_outside(branches[0], a), _seen_from_outside(branches[1], b))
+        shape = joined_shape(_seen_from_outside(branches[0], a), _seen_from_outside(branches[1], b))
         same = a.dims is not None and (a.shape, a.dims) == (b.shape, b.dims) and not branches[0].varies(*a.dims)
         if value:
             value.declared = value.declared or (a.declared if a.type not in (TENSOR, SEQUENCE) else None)
@@ -245,7 +245,7 @@ def _infer_loop(loop: Loop) -> None:
         for carry, shape in zip(carries, shapes, strict=True):
             record(carry.current, carry.initial.dtype, shape, kind=carry.initial.type)
         infer_graph(loop.body)
-        kept = [agreed(shape, carry.next.shape) for carry, shape in zip(carries, shapes, strict=True)]
+        kept = [joined_shape(shape, carry.next.shape) for carry, shape in zip(carries, shapes, strict=True)]
         if kept == shapes:
             break
         shapes = kept

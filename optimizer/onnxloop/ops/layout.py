@@ -42,7 +42,7 @@ from onnxloop.ops.table import (
     succeeds,
     wrap_axis,
 )
-from onnxloop.ops.terms import Part, Placed, Term
+from onnxloop.ops.terms import Part, SliceGradient, Term
 
 
 def reshaped_position(at: Shape, shape: Shape, source: Shape) -> Shape:
@@ -202,7 +202,7 @@ class Expand(OnFirstInput):
         return [broadcast_shapes(source, tuple(wanted))]
 
     def batch(self, node: Node, build: Emitter, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
-        return build.like(node, [build.padded(inputs[0], node.output.rank + 1), inputs[1]])
+        return build.like(node, [build.align_rank(inputs[0], node.output.rank + 1), inputs[1]])
 
     def formula(self, node: Node, tensors: Tensors) -> Sequence[Reader]:
         return [read_as(tensors, node.inputs[0], node.output.shape)]
@@ -283,7 +283,7 @@ class Slice(OnFirstInput):
         for axis, (start, step, size) in cut.items():
             moves = any(symbol.origin[1] is None for symbol in symbols(start))  # scatters are cheap to collect in loops
             if len(cut) == 1 and step == 1 and not moves:
-                return Placed(g, axis, start)
+                return SliceGradient(g, axis, start)
             if (step, size) == (-1, shape[axis]):
                 g = g.of(g.build.flip(g.value, axis))
             else:
@@ -322,4 +322,4 @@ class Split(OnFirstInput):
     def derivatives(self, node: Node, position: int, gradients: Sequence[Term | None]) -> list[Part]:
         axis = axis_of(node, 0)
         sizes = [value.shape[axis] for value in node.outputs] if all(node.outputs) else self.sizes(node)
-        return [Placed(g, axis, sum(sizes[:number])) for number, g in enumerate(gradients) if g]
+        return [SliceGradient(g, axis, sum(sizes[:number])) for number, g in enumerate(gradients) if g]

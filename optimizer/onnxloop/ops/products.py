@@ -19,11 +19,11 @@ from onnxloop.ops.table import (
     Reader,
     Tensors,
     UnknownError,
+    broadcast_reader,
     read_as,
     register,
     replaced,
     require_equal,
-    stretched,
     succeeds,
 )
 from onnxloop.ops.terms import Part, Term
@@ -61,7 +61,7 @@ class MatMul(Product):
         b = build.unsqueeze(b, [b.rank]) if ranks[1] == 1 else b
         rank = max(*ranks, 2) + 1
         result = build.op(
-            "MatMul", *(build.padded(x, rank) if has else x for x, has in zip((a, b), batched, strict=True))
+            "MatMul", *(build.align_rank(x, rank) if has else x for x, has in zip((a, b), batched, strict=True))
         )
         return [build.squeeze(result, [rank - 2 + side for side in (0, 1) if ranks[side] == 1])]
 
@@ -172,7 +172,7 @@ def gemm_as_matmul(node: Node, build: Emitter, inputs: Sequence[Value], bias_bat
     result = scaled(build.op("MatMul", a, b), "alpha")
     if not node.input(2) or not node.attrs.get("beta", 1):
         return result
-    return build.op("Add", result, scaled(build.padded(inputs[2], 3) if bias_batched else inputs[2], "beta"))
+    return build.op("Add", result, scaled(build.align_rank(inputs[2], 3) if bias_batched else inputs[2], "beta"))
 
 
 @register("Einsum")
@@ -293,7 +293,7 @@ class Conv(Operator):
         margins = {axis: (before, after) for axis, (*_, before, after) in enumerate(geometry, 2) if before or after}
         image, kernel = padded(tensors, x, margins, lambda _: number(0, x.dtype)), tensors.read(weights)
         bias = (
-            stretched(tensors, tensors.read(node.inputs[2]), node.inputs[2].shape, weights.shape[:1])
+            broadcast_reader(tensors, tensors.read(node.inputs[2]), node.inputs[2].shape, weights.shape[:1])
             if node.input(2)
             else None
         )

@@ -108,7 +108,7 @@ def extremum_vjp(op: str, g: Term, _: Term, x: Term, axes: Sequence[int]) -> Ter
         if not at_most(1, size):  # ArgMax of nothing fails
             worst = x.of(-math.inf if op == "Max" else math.inf).expand(replaced(rows.shape, axis, 1))
             rows = build.concat([rows, worst.value], axis)
-        positions = build.padded(build.range(0, 1, size), rows.rank - axis)
+        positions = build.align_rank(build.range(0, 1, size), rows.rank - axis)
         g = g.where(g.of(rows).op(f"Arg{op}", axis=axis).op("Equal", positions))
     return g
 

@@ -196,7 +196,7 @@ def require_equal(tensors: Tensors, a: Dim, b: Dim, message: str) -> None:
     tensors.require((), lambda _: index(a).equals(index(b)), message)
 
 
-def stretched(tensors: Tensors, reader: Reader, shape: Shape, target: Shape) -> Reader:
+def broadcast_reader(tensors: Tensors, reader: Reader, shape: Shape, target: Shape) -> Reader:
     """`reader` broadcast to `target`. A size that turns out to be 1 gets a stride of 0 at run time."""
     if len(shape) > len(target):
         raise UnknownError("the ranks do not broadcast")
@@ -210,4 +210,4 @@ def stretched(tensors: Tensors, reader: Reader, shape: Shape, target: Shape) -> 
 
 
 def read_as(tensors: Tensors, value: Value, target: Shape) -> Reader:
-    return stretched(tensors, tensors.read(value), value.shape, target)
+    return broadcast_reader(tensors, tensors.read(value), value.shape, target)

@@ -92,8 +92,8 @@ class Term:
         """The derivative of broadcasting from `shape`."""
         full = self.value.shape
         extra = len(full) - len(shape)
-        stretched = [axis for axis, size in enumerate(shape, extra) if size == 1 and full[axis] != 1]
-        result = self.sum([*range(extra), *stretched], keepdims=0).unsqueeze([axis - extra for axis in stretched])
+        expanded = [axis for axis, size in enumerate(shape, extra) if size == 1 and full[axis] != 1]
+        result = self.sum([*range(extra), *expanded], keepdims=0).unsqueeze([axis - extra for axis in expanded])
         for axis, size in enumerate(shape):
             sizes = result.value.shape
             if size != sizes[axis] and not at_most(2, size):  # at run time it is either 1 or the full size
@@ -113,10 +113,10 @@ class Term:
 
     def scattered_rows(self, positions: Value, axis: int, shape: Shape) -> Term:
         """The same, with one position for each row along `axis`."""
-        return self.scattered(self.build.padded(self.build.cast(positions, INT64), len(shape) - axis), axis, shape)
+        return self.scattered(self.build.align_rank(self.build.cast(positions, INT64), len(shape) - axis), axis, shape)
 
 
-class Placed(NamedTuple):
+class SliceGradient(NamedTuple):
     """A part of a gradient that is zero outside a window of one axis. Neighbours are joined, not padded and added."""
 
     window: Term
@@ -129,7 +129,7 @@ class Placed(NamedTuple):
 
 
 Operand = Term | Value | float
-Part = Term | Placed
+Part = Term | SliceGradient
 
 
 def _sizes(shape: Shape) -> Shape:

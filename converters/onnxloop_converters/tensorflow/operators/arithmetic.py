@@ -158,7 +158,7 @@ def _select(build: Builder, _: Attrs, condition: Value, x: Value, y: Value) -> V
         sizes = build.concat([sizes, build.op("Expand", constant([1]), missing)], 0)
         condition = build.op("Reshape", condition, sizes, allowzero=1)
     elif condition.rank == 1 and len(shape) > 1:
-        condition = build.padded(with_shape(build, condition, shape[:1]), len(shape))
+        condition = build.align_rank(with_shape(build, condition, shape[:1]), len(shape))
     return build.op("Where", condition, x, y)
 
 

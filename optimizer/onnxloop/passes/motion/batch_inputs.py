@@ -60,7 +60,7 @@ def _counts_steps(loop: Loop, value: Value) -> bool:
 def _progression(loop: Loop, value: Value, build: Builder) -> Value:
     steps = None if value.item is None else by_step(loop, value.item)
     assert steps
-    return build.padded(build.cast(build.range(*steps, loop.trips), value.dtype), value.rank + 1)
+    return build.align_rank(build.cast(build.range(*steps, loop.trips), value.dtype), value.rank + 1)
 
 
 def is_large(shape: Shape) -> bool:

@@ -40,8 +40,8 @@ class CellLoop:
         build, zero, live = self.build, constant(0, FLOAT32), None
         lengths = build.size(self.steps)
         if given := self.node.input(LENGTHS):
-            lengths = build.padded(build.cast(given, INT64), 2)
-            live = build.op("Less", build.padded(build.range(0, 1, self.steps), 3), lengths)
+            lengths = build.align_rank(build.cast(given, INT64), 2)
+            live = build.op("Less", build.align_rank(build.range(0, 1, self.steps), 3), lengths)
         rows, *finals = self.run(self.node.inputs[0], live)
         ran = build.op("Greater", lengths, constant(0))
         rows = build.op("Where", live, rows, zero) if live else rows

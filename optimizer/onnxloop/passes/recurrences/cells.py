@@ -156,9 +156,9 @@ class _Layer:
         """Move each sequence's active steps to its front, which makes any mask trailing padding, and back again."""
         steps, one = self.loop.trips, constant(1)
         taken = build.op("CumSum", build.cast(flags, INT64), constant(0))
-        behind = build.op("Add", taken, build.padded(build.range(steps - 1, -1, steps), 3))
+        behind = build.op("Add", taken, build.align_rank(build.range(steps - 1, -1, steps), 3))
         place = build.op("Where", flags, build.op("Sub", taken, one), behind)
-        entries = build.expand(build.padded(build.range(0, 1, self.batch), 2), (steps, self.batch, 1))
+        entries = build.expand(build.align_rank(build.range(0, 1, self.batch), 2), (steps, self.batch, 1))
         lengths = build.op("Gather", taken, constant([-1]))
         idle = build.op("Less", lengths, one)  # the operator would forget such a sequence's initial state
         lengths = build.cast(build.squeeze(build.op("Where", idle, one, lengths), [0, 2]), INT32)

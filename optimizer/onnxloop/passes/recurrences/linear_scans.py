@@ -144,7 +144,7 @@ class _Recurrence:
         shape: Shape = (1,) * (self.carry.current.rank - value.rank) + value.shape
         if not (source := self._at_all_steps(value)):
             return build.expand(value, (_BLOCK, 1, *shape))
-        return build.op("Gather", build.padded(source, len(shape) + 1), places)
+        return build.op("Gather", build.align_rank(source, len(shape) + 1), places)
 
     def _blocked(self, build: Builder) -> Value:
         steps, shape = self.loop.trips, self.carry.current.shape

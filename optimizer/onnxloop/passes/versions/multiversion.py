@@ -21,7 +21,7 @@ from onnxloop.graph.protos import GENERAL
 from onnxloop.graph.save import save
 from onnxloop.graph.symbolic import symbols
 from onnxloop.ops.builder import Builder
-from onnxloop.ops.infer import declare_inputs, infer_graph, namesakes
+from onnxloop.ops.infer import declare_inputs, infer_graph, same_named_axes
 from onnxloop.passes.cleanup.common import share_constants
 from onnxloop.passes.journal import Entry, Journal, Settings
 from onnxloop.passes.ort.near_weights import bring_weights_near
@@ -55,7 +55,7 @@ class Multiversioned:
     def written(self) -> onnx.ModelProto:
         model, *usual = self.versions
         for version in self.versions if self.has_loops or usual else ():
-            _hide_namesakes(version.graph)
+            _hide_dim_names(version.graph)
         for version in self.versions[: 1 if self.assumed.small else None]:
             require_int32_sizes(version.graph, self.narrowed)
         if usual:
@@ -143,10 +143,10 @@ def _form(graph: Graph, vectorized: bool) -> Hashable:
     return structure, vectorized and len(symbols(*(size for value in numbers for size in value.shape or ())))
 
 
-def _hide_namesakes(graph: Graph) -> None:
+def _hide_dim_names(graph: Graph) -> None:
     """ONNX Runtime would reuse one axis's buffer for another of that name. It does not see through this Reshape."""
     shapes = {value.name: value.shape for value in graph.inputs}
-    unequal = [axes for axes in namesakes(graph) if len({shapes[name][axis] for name, axis in axes}) > 1]
+    unequal = [axes for axes in same_named_axes(graph) if len({shapes[name][axis] for name, axis in axes}) > 1]
     misleading = {name for axes in unequal for name, _ in axes}
     for value in graph.inputs:
         if value.name in misleading and value.users:
