@@ -11,7 +11,7 @@ from onnxloop.graph.loop import UNLIMITED, Carry, Loop
 from onnxloop.graph.scalar import INT32_SIZE, ignoring_overflow, index
 from onnxloop.graph.symbolic import Dim, Symbol, symbols
 from onnxloop.ops.builder import Builder
-from onnxloop.ops.infer import joined_shape, infer, record
+from onnxloop.ops.infer import infer, joined_shape, record
 from onnxloop.ops.table import PartialShape, UnknownError
 from onnxloop_converters.blocks.arrays import TensorArray, differing_axes
 

@@ -11,7 +11,6 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from copy import copy
 from functools import cache, cached_property
 from typing import Any
 
@@ -23,27 +22,19 @@ from onnx_graphsurgeon.ir.tensor import LazyValues
 
 from onnxloop.errors import OnnxloopError
 from onnxloop.graph import scalar
-from onnxloop.graph.surgery import Links, SurgeonGraph, links
+from onnxloop.graph.surgery import ByIdentity, ExportedValues, Links, SurgeonGraph, SurgeonTensor, links
 from onnxloop.graph.symbolic import Dim, Shape, Symbol, symbols
 
 TENSOR, SEQUENCE = "tensor_type", "sequence_type"
 CONTENT_LIMIT = 16  # tensors up to this size are followed element by element
 
 
-class _ByIdentity:
-    __eq__ = object.__eq__
-    __hash__ = object.__hash__
-    __setattr__ = object.__setattr__
-
-
-class Value(_ByIdentity, gs.Tensor):
+class Value(SurgeonTensor):
     """A tensor, sequence or optional. `dtype`, `shape` and `content` hold what inference has proven."""
 
     dtype: Any = None
     shape: Any = None  # a Shape, or None while the rank is unknown
     content: np.ndarray | None = None  # for small tensors: a scalar expression per element, or None
-    _producers: Links[Node] | None = None
-    _readers: Links[Node] | None = None
 
     def __new__(cls, *_: Any, **__: Any) -> Any:
         return object.__new__(_Variable if cls is Value else cls)  # a weight must not be a gs.Variable
@@ -59,39 +50,6 @@ class Value(_ByIdentity, gs.Tensor):
 
     def __bool__(self) -> bool:
         return self is not ABSENT
-
-    @property
-    def inputs(self) -> list[Node]:
-        self._producers = self._refreshed(self._producers, [self.producer] if self.producer and self.exists else [])
-        return self._producers
-
-    @inputs.setter
-    def inputs(self, nodes: Iterable[Node]) -> None:
-        self.inputs[:] = nodes
-
-    @property
-    def outputs(self) -> list[Node]:
-        self._readers = self._refreshed(self._readers, [user for user in self.users if isinstance(user, Node)])
-        return self._readers
-
-    @outputs.setter
-    def outputs(self, nodes: Iterable[Node]) -> None:
-        self.outputs[:] = nodes
-
-    def _refreshed(self, last: Links[Node] | None, nodes: list[Node]) -> Links[Node]:
-        """An ordinary gs.Node enters itself into the list that it is given, and is kept there until it is adopted."""
-        last = links(self) if last is None else last
-        list.__setitem__(last, slice(None), [*nodes, *(node for node in last if not isinstance(node, Node))])
-        return last
-
-    def edited(self, nodes: Links[Node], before: list[Node]) -> None:
-        side = "outputs" if nodes is self._producers else "inputs"
-        now, then = ({id(node): node for node in listed} for listed in (nodes, before))
-        for key, node in (then | now).items():
-            if (key in now) != (key in then):
-                values = getattr(node, side)
-                wanted = [*values, self] if key in now else [value for value in values if value is not self]
-                (Links if isinstance(node, Node) else list).__setitem__(values, slice(None), wanted)
 
     def copy(self) -> gs.Tensor:
         return gs.Variable(self.name, self.dtype, self.shape, self.type)
@@ -223,21 +181,10 @@ class Weight(Value, gs.Constant):
 
     @property
     def _values(self) -> LazyValues:
-        return _Exported(self.source, self.dtype, self.shape)
+        return ExportedValues(self.source, self.dtype, self.shape)
 
     def copy(self) -> gs.Tensor:
         return gs.Constant(self.name, self._values, self.data_location)
-
-
-class _Exported(LazyValues):
-    """What graphsurgeon's exporter gets: it renames the tensor in place, and cannot encode every type itself."""
-
-    def __init__(self, source: onnx.TensorProto | np.ndarray, dtype: np.dtype, shape: Shape):
-        self.source, self.dtype, self.shape = source, dtype, shape
-
-    @property
-    def tensor(self) -> onnx.TensorProto:
-        return onnx.numpy_helper.from_array(self.source) if isinstance(self.source, np.ndarray) else copy(self.source)
 
 
 class Constant(Weight):
@@ -307,7 +254,7 @@ def constant(values: Any, dtype: Any = np.int64) -> Constant:
     return Constant(np.array(values, dtype))
 
 
-class Node(_ByIdentity, gs.Node):
+class Node(ByIdentity, gs.Node):
     graph: Graph
     id = -1  # `node_ids` numbers one graph, but a pattern also meets readers in bodies
 
@@ -417,7 +364,7 @@ class Node(_ByIdentity, gs.Node):
                         node.remove()
 
 
-class Graph(_ByIdentity, SurgeonGraph):
+class Graph(SurgeonGraph):
     """One scope. `nodes` is in execution order."""
 
     def __init__(self, opset: int, inputs: Iterable[Value] = (), name: str = "body"):

@@ -5,14 +5,18 @@ graphsurgeon's own algorithms do the work, once names are unique. Only its recur
 
 import heapq
 from collections.abc import Callable, Iterable
+from copy import copy
 from typing import Any, Self, TypeVar
 
+import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
+from onnx_graphsurgeon.ir.tensor import LazyValues
 
 from onnxloop.errors import OnnxloopError
 from onnxloop.graph.names import Names
 from onnxloop.graph.protos import RANDOM
+from onnxloop.graph.symbolic import Shape
 
 Item = TypeVar("Item")
 
@@ -47,6 +51,63 @@ def links(owner: object, items: Iterable[Item] = ()) -> Links[Item]:
     return made
 
 
+class ByIdentity:
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+    __setattr__ = object.__setattr__
+
+
+class SurgeonTensor(ByIdentity, gs.Tensor):
+    """The lists of `gs.Tensor`, as views of the `producer` and `users` of an `ir.Value`."""
+
+    _producers: Links[gs.Node] | None = None
+    _readers: Links[gs.Node] | None = None
+
+    @property
+    def inputs(self) -> list[gs.Node]:
+        self._producers = self._refreshed(self._producers, [self.producer] if self.producer and self.exists else [])
+        return self._producers
+
+    @inputs.setter
+    def inputs(self, nodes: Iterable[gs.Node]) -> None:
+        self.inputs[:] = nodes
+
+    @property
+    def outputs(self) -> list[gs.Node]:
+        self._readers = self._refreshed(self._readers, [user for user in self.users if isinstance(user, gs.Node)])
+        return self._readers
+
+    @outputs.setter
+    def outputs(self, nodes: Iterable[gs.Node]) -> None:
+        self.outputs[:] = nodes
+
+    def _refreshed(self, last: Links[gs.Node] | None, nodes: list[gs.Node]) -> Links[gs.Node]:
+        """An ordinary gs.Node enters itself into the list that it is given, and is kept there until it is adopted."""
+        last = links(self) if last is None else last
+        list.__setitem__(last, slice(None), [*nodes, *(node for node in last if not isinstance(node, ByIdentity))])
+        return last
+
+    def edited(self, nodes: Links[gs.Node], before: list[gs.Node]) -> None:
+        side = "outputs" if nodes is self._producers else "inputs"
+        now, then = ({id(node): node for node in listed} for listed in (nodes, before))
+        for key, node in (then | now).items():
+            if (key in now) != (key in then):
+                values = getattr(node, side)
+                wanted = [*values, self] if key in now else [value for value in values if value is not self]
+                (Links if isinstance(node, ByIdentity) else list).__setitem__(values, slice(None), wanted)
+
+
+class ExportedValues(LazyValues):
+    """What graphsurgeon's exporter gets: it renames the tensor in place, and cannot encode every type itself."""
+
+    def __init__(self, source: onnx.TensorProto | np.ndarray, dtype: np.dtype, shape: Shape):
+        self.source, self.dtype, self.shape = source, dtype, shape
+
+    @property
+    def tensor(self) -> onnx.TensorProto:
+        return onnx.numpy_helper.from_array(self.source) if isinstance(self.source, np.ndarray) else copy(self.source)
+
+
 def sorted_nodes(graph: gs.Graph) -> list[gs.Node]:
     """Producers before readers, with the present order changed as little as possible."""
     nodes = list(dict.fromkeys(graph.live_nodes()))
@@ -72,7 +133,7 @@ def sorted_nodes(graph: gs.Graph) -> list[gs.Node]:
     return result
 
 
-class SurgeonGraph(gs.Graph):
+class SurgeonGraph(ByIdentity, gs.Graph):
     """The methods of `gs.Graph`, for `ir.Graph`."""
 
     name_idx: int
@@ -148,10 +209,10 @@ class SurgeonGraph(gs.Graph):
     def copy(self, tensor_map: dict[str, gs.Tensor] | None = None) -> gs.Graph:
         """An ordinary `gs.Graph`, which shares only the data of weights with this one."""
         self.normalize()
-        copy = super().copy(tensor_map)
-        copy.ir_version = self.scopes()[-1].ir_version
-        copy.import_domains = self.import_domains and list(self.import_domains)
-        return copy
+        plain = super().copy(tensor_map)
+        plain.ir_version = self.scopes()[-1].ir_version
+        plain.import_domains = self.import_domains and list(self.import_domains)
+        return plain
 
     def fold_constants(
         self,
