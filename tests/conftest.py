@@ -26,16 +26,23 @@ def kernel_ir_is_verified_after_every_step():
 @pytest.fixture(autouse=True, scope="session")
 def verified_passes():
     """Every pass that changes a graph in this process is followed by the verifier."""
-    changes = manager._Run.changes
+    start, changes = manager._Run.__init__, manager._Run.changes
+
+    def fault_in(graph):
+        try:
+            return verifier.verify(graph)
+        except verifier.InvalidGraphError as error:
+            return error
+
+    def started(run, *args):
+        start(run, *args)
+        run.came_damaged = not run.graph.parent and fault_in(run.graph)  # some tests damage the model on purpose
 
     def verified(run, entry):
-        if changed := changes(run, entry):
-            try:
-                verifier.verify(run.graph)
-            except verifier.InvalidGraphError as error:  # no Exception, or the check would leave the pass out
-                pytest.fail(f"after {entry.name}: {error}")
+        changed = changes(run, entry)
+        if changed and not run.came_damaged and (fault := fault_in(run.graph)):
+            pytest.fail(f"after {entry.name}: {fault}")  # no Exception, or the check would leave the pass out
         return changed
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(manager._Run, "changes", verified)
+    with mock.patch.multiple(manager._Run, __init__=started, changes=verified):
         yield
