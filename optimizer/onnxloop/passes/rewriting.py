@@ -21,9 +21,11 @@ class Context:
     name: str
     settings: Settings
     entries: list[Entry] = field(default_factory=list)
+    changes: int = 0  # unlike `entries`, this counts those in finished copies too
 
     def done(self, node: Node, detail: str) -> None:
         """Record a change, for reports, and for the check to know whom to blame."""
+        self.changes += 1
         if not is_finished(node.graph):
             self.entries.append(Entry(self.name, True, _loop_name(node), "", detail))
 
@@ -98,9 +100,9 @@ def each_loop(rule: LoopRule) -> GraphPass:
     @wraps(rule)
     def on_loops(node: Node, build: Builder, context: Context) -> None:
         if isinstance(node, Loop):
-            before = len(context.entries)
+            before = context.changes, len(context.entries)
             rule(node, build, context)
-            if len(context.entries) > before and not node.removed:
+            if (context.changes, len(context.entries)) != before and not node.removed:
                 settle(node)
 
     return each_node(on_loops)

@@ -14,7 +14,7 @@ from onnxloop.passes.rewriting import Context
 
 
 def simplify_carries(loop: Loop, build: Builder, context: Context) -> None:
-    recorded = len(context.entries)
+    recorded = context.changes
     scalar_carries(loop, build, context)
     _decide_flags(loop, context)
     _restart_unread(loop, build, context)
@@ -30,7 +30,7 @@ def simplify_carries(loop: Loop, build: Builder, context: Context) -> None:
             context.done(loop, "merged carries that always agree")
         else:
             position += 1
-    if len(context.entries) == recorded:  # else the facts are out of date
+    if context.changes == recorded:  # else the facts are out of date
         unpack_states(loop, build, context)
 
 
