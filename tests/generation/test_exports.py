@@ -13,6 +13,7 @@ import onnxloop
 from onnxloop import OnnxloopError
 from onnxloop.graph.protos import dims_of, names_of, nested_graphs, nested_nodes
 from onnxloop.io import external
+from onnxloop.verify.check import Checker
 from outer_support import outputs_of
 
 
@@ -145,3 +146,22 @@ def test_no_file_of_the_export_is_overwritten(copied, file):
     folder = copied("t5")
     with pytest.raises(OnnxloopError, match="would overwrite the input"):
         onnxloop.convert(folder, folder / file)
+
+
+def test_the_check_finds_inputs_for_a_narrowed_model(exports):
+    narrowed = {"set": {"do_sample": True, "max_new_tokens": 23}, "shape": {"input_ids": "2,T"}}
+    model = onnxloop.convert(exports / "gpt2", **narrowed).model
+    assert dims_of(model.graph.input[1].type) == [2, "T"]
+    with Checker(model, {}) as checker:
+        assert {probe.feed["uniform"].shape for probe in checker.probes} == {(2, 23)}
+
+
+def test_the_preprocessor_tells_the_check_what_sizes_the_encoder_takes(copied):
+    folder = copied("whisper")
+    encoder = onnx.load(folder / "encoder_model.onnx")
+    _, bins, frames = encoder.graph.input[0].type.tensor_type.shape.dim
+    bins.dim_param, frames.dim_param = "feature_size", "encoder_sequence_length"
+    onnx.save(encoder, folder / "encoder_model.onnx")
+    (folder / "preprocessor_config.json").write_text('{"feature_size": 4, "nb_max_frames": 16}')
+    with Checker(onnxloop.convert(folder).model, {}) as checker:
+        assert {probe.feed["input_features"].shape[1:] for probe in checker.probes} == {(4, 16)}

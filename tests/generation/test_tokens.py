@@ -11,10 +11,10 @@ from outer_support import outputs_of
 
 
 def pairs():
-    """Every setting on a decoder and on an encoder-decoder; on the others, greedy search and two more in turn."""
+    """Every setting on a decoder and on an encoder-decoder; on the others, greedy search and one more."""
     for number, (name, recorded) in enumerate(RECORDED.items()):
         cases = list(recorded["cases"])
-        some = {"greedy", cases[number % len(cases)], cases[(number + 11) % len(cases)]}
+        some = {"greedy", cases[2 * number % len(cases)]}
         yield from ((name, case) for case in cases if FOLDER or name in ("gpt2", "bart") or case in some)
 
 

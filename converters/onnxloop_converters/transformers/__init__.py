@@ -27,4 +27,4 @@ def convert(
         raise OnnxloopError(f"--signature: {path} is an exported decoder, which has none")
     from onnxloop_converters.transformers.model import convert_export
 
-    return convert_export(export, pins)
+    return convert_export(export, pins, shapes or {})

@@ -7,14 +7,12 @@ import gc
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import TensorProto, helper
 
+from onnxloop.driver.specialize import Pins, Shapes
 from onnxloop.driver.stepping import States, Step, filled_like, iterate
 from onnxloop.errors import OnnxloopError
 from onnxloop.graph.ir import Graph, Value, constant
 from onnxloop.graph.load import Model
-from onnxloop.graph.protos import dims_of
 from onnxloop.io.files import Source
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.infer import declare_inputs, same_named_axes
@@ -25,9 +23,9 @@ from onnxloop.passes.manager import FixedPoint, Stage, run_pipeline
 from onnxloop.passes.pipeline import CLEAN
 from onnxloop.passes.rewriting import Context
 from onnxloop.passes.versions.assumptions import promise
-from onnxloop.verify.hints import Hints
 from onnxloop_converters.transformers.beams import BeamSearch
 from onnxloop_converters.transformers.decoder import MASK, Decoder, encode
+from onnxloop_converters.transformers.interface import LIMIT, Interface
 from onnxloop_converters.transformers.locate import Export
 from onnxloop_converters.transformers.parts import Part, joint_header, read_parts
 from onnxloop_converters.transformers.rows import columns, length_of
@@ -36,58 +34,31 @@ from onnxloop_converters.transformers.search import TOKEN, Sampling, Search
 from onnxloop_converters.transformers.settings import Generation, read_settings
 from onnxloop_converters.transformers.weights import share_weights
 
-BATCH, LIMIT = "batch_size", "max_new_tokens"
-PROMPT, SOURCE = "prompt_length", "encoder_sequence_length"
-# For the check, the typical first: the batch, the prompt, the encoder's text and the new tokens.
-_PROBES = ((1, 6, 9, 12), (2, 3, 5, 4), (1, 1, 1, 3), (1, 19, 21, 2), (5, 4, 7, 1), (3, 2, 35, 20), (2, 5, 3, 0))
-_MOST_PROBED_TOKENS = 1000  # an encoder may know fewer than the decoder
 
-
-def convert_export(export: Export, pins: dict[str, Any]) -> Source:
-    source = _converted(export, read_settings(export.config, pins))
+def convert_export(export: Export, pins: dict[str, Any], shapes: Shapes) -> Source:
+    source = _converted(export, read_settings(export.config, pins), pins, shapes)
     gc.collect()  # graphs are cyclic, and these hold all the weights of the export
     return source
 
 
-def _converted(export: Export, settings: Generation) -> Source:
+def _converted(export: Export, settings: Generation, pins: Pins, shapes: Shapes) -> Source:
     parts, data_files = read_parts([path for path in (export.encoder, export.first, export.later) if path])
     decoder, encoder = Decoder(parts[export.first], parts[export.later]), None
     if "encoder_hidden_states" in decoder.first.inputs:
         if export.encoder is None:
             raise OnnxloopError(f"{export.first} reads an encoder's output, but encoder_model.onnx is missing")
         encoder = parts[export.encoder]
-    inputs = [Value(info.name, info) for info in _inputs(encoder, settings)]
-    graph = Graph(decoder.first.model.graph.opset, inputs, "generate")
+    interface = Interface(encoder, settings.do_sample, pins, shapes)
+    graph = Graph(decoder.first.model.graph.opset, [Value(info.name, info) for info in interface.inputs], "generate")
     declare_inputs(graph, same_named_axes(graph))
     graph.set_outputs([_generate(Builder(graph), encoder, decoder, settings)])
     for part in parts.values():
         part.release()
     _clean(graph)
-    output = helper.make_tensor_value_info("sequences", TensorProto.INT64, [BATCH, "total_length"])
-    model = Model(graph, joint_header(list(parts.values())), [output])
+    model = Model(graph, joint_header(list(parts.values())), [interface.output])
     promise(model, same_named_axes(graph))
-    _hints(decoder.vocabulary, has_encoder=encoder is not None).write(model.header)
+    interface.hints(decoder.vocabulary, export.config.with_name("preprocessor_config.json")).write(model.header)
     return Source(prepare.finish(model), data_files=data_files, files=export.files)
-
-
-def _inputs(encoder: Part | None, settings: Generation) -> list[onnx.ValueInfoProto]:
-    describe, inputs = helper.make_tensor_value_info, []
-    for name, info in encoder.inputs.items() if encoder else ():
-        dims = dims_of(info.type)
-        inputs.append(describe(name, info.type.tensor_type.elem_type, dims and [BATCH, *dims[1:]]))
-    for name in ["decoder_input_ids"] if encoder else ["input_ids", "attention_mask"]:
-        inputs.append(describe(name, TensorProto.INT64, [BATCH, PROMPT]))
-    inputs.append(describe(LIMIT, TensorProto.INT64, []))
-    return inputs + [describe("uniform", TensorProto.FLOAT, [BATCH, LIMIT])] * settings.do_sample
-
-
-def _hints(vocabulary: int, has_encoder: bool) -> Hints:
-    tokens = (0, min(vocabulary, _MOST_PROBED_TOKENS))
-    return Hints(
-        sizes=[dict(zip((BATCH, PROMPT, SOURCE, LIMIT), sizes, strict=True)) for sizes in _PROBES],
-        ranges={"input_ids": tokens, "decoder_input_ids": tokens, "uniform": (0, 1)},
-        masks={"attention_mask": "right" if has_encoder else "left"},
-    )
 
 
 def _generate(build: Builder, encoder: Part | None, decoder: Decoder, settings: Generation) -> Value:

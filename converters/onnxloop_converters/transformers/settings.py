@@ -132,13 +132,18 @@ def _refuse_others(given: dict[str, Any], settings: Generation) -> None:
         raise OnnxloopError(f"{search} with {', '.join(names)} is not supported: to do without, add {remedy}")
 
 
-def _stored(config: Path) -> dict[str, Any]:
+def read_json(config: Path) -> dict[str, Any]:
     try:
         stored = json.loads(read_bytes(config))
     except (ValueError, RecursionError) as error:
         raise OnnxloopError(f"{config} is not valid JSON: {one_line(error)}") from error
     if not isinstance(stored, dict):
         raise OnnxloopError(f"{config} does not hold a JSON object")
+    return stored
+
+
+def _stored(config: Path) -> dict[str, Any]:
+    stored = read_json(config)
     if config.name != "config.json":
         return stored
     # A model's own configuration may keep them with its text decoder, and null there means the default.
