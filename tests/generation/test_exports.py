@@ -41,6 +41,18 @@ def test_the_form_of_the_result(exports, name):
     assert len(set(contents)) == len(contents)
 
 
+@pytest.mark.parametrize(("name", "product"), [("llama_4_bits", "MatMulNBits"), ("llama_8_bits", "MatMulInteger")])
+def test_a_quantized_output_layer_runs_once_and_on_one_position(exports, name, product):
+    count = sum(node.op_type == product for node in onnx.load(exports / name / "model.onnx").graph.node)
+    for scope in nested_graphs(onnxloop.convert(exports / name).model.graph):
+        products = [node for node in scope.node if node.op_type == product]
+        assert len(products) == count
+        assert [node.op_type for node in scope.node if products[-1].input[0] in node.output] in (
+            ["Gather"],
+            ["Reshape"],
+        )
+
+
 def test_weights_that_only_look_tied_stay_apart(exports):
     model = onnxloop.convert(exports / "llama").model
     assert "Gemm" not in [node.op_type for node in nested_nodes(model.graph.node)]

@@ -12,22 +12,26 @@ _QUANTIZED_PRODUCTS = frozenset({"DynamicQuantizeMatMul", "MatMulBnb4", "MatMulI
 
 
 def last_position(build: Builder, x: Value) -> Value:
-    """`x[:, -1]` of a tensor with three axes. What computed the other positions is left to die."""
+    """`x[:, -1]` of a tensor with three axes."""
     node = x.producer
-    if node is None or node.graph is not build.graph:
+    if node is None or node.graph is not build.graph or x.users or not (_is_product(node) or _is_pointwise(node)):
         return _last(build, x)
-    if _is_product(node):
-        (result,) = build.like(node, [_last(build, node.inputs[0]), *node.inputs[1:]])
-    elif node.op in _POINTWISE and not node.domain and sum(not _is_row(value) for value in node.inputs) == 1:
-        (result,) = build.like(node, [v if _is_row(v) else last_position(build, v) for v in node.inputs])
+    inputs, is_product = node.inputs, _is_product(node)
+    node.remove()  # no pass would: an operator of another domain might have effects
+    if is_product:
+        (result,) = build.like(node, [_last(build, inputs[0]), *inputs[1:]])
     else:
-        return _last(build, x)
+        (result,) = build.like(node, [value if _is_row(value) else last_position(build, value) for value in inputs])
     result.declared = x.declared
     return result
 
 
 def _last(build: Builder, x: Value) -> Value:
     return build.op("Gather", x, constant(-1), axis=1)
+
+
+def _is_pointwise(node: Node) -> bool:
+    return node.op in _POINTWISE and not node.domain and sum(not _is_row(value) for value in node.inputs) == 1
 
 
 def _is_product(node: Node) -> bool:
