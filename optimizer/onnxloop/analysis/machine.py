@@ -15,6 +15,7 @@ class Cpu:
     vector_load_cycles: float = 1.5  # the bandwidth of the second-level cache
     l1_bytes: int = 2**15
     l2_bytes: int = 2**20
+    l3_bytes: int = 2**24  # what one core can count on
     fork_join_work: int = 400_000  # less than this is done before other threads have woken
 
 

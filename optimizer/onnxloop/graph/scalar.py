@@ -22,6 +22,9 @@ from onnxloop.graph.symbolic import Atom, Dim, Shape, Symbol, at_most
 
 BOOL, INT32, INT64 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.int64)
 FLOAT16, FLOAT32, FLOAT64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
+# Like float16, these are only stored, and are float32 once loaded. They hold kernels' copies of weights.
+BFLOAT16, QUANTIZED = np.dtype([("bf16", np.uint16)]), np.dtype([("q8", np.int8)])
+NARROW = (FLOAT16, BFLOAT16, QUANTIZED)
 SMALL = 2**23  # float32 computes exactly with whole numbers up to this, and rounds no quotient to a whole number
 INT32_SIZE = 2**31 - 2**24  # the limit on sizes and steps that a model counts in int32; it leaves room for an offset
 PREDICATES = frozenset({"lt", "le", "eq"})
@@ -118,8 +121,7 @@ class Lookup(Atom):
 
 
 def working_type(dtype: np.dtype) -> np.dtype:
-    """float16 is only stored; arithmetic on it is float32."""
-    return FLOAT32 if dtype == FLOAT16 else dtype
+    return FLOAT32 if dtype in NARROW else dtype
 
 
 def index(dim: Dim, dtype: np.dtype = INT64) -> Expr:

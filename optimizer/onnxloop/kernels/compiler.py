@@ -120,7 +120,7 @@ def _regions(model: Model, settings: Settings, journal: Journal) -> list[Region]
             continue
         results = results_of(group)
         try:
-            program, inputs = lower(group, results)
+            program, inputs = lower(group, results, settings.device)
         except UnknownError as error:
             context.declined(group[0], str(error))
             continue

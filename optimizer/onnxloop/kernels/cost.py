@@ -118,6 +118,11 @@ class CostModel:
         return self.cpu.fma_units * self.cpu.fma_latency
 
     @property
+    def panel(self) -> int:
+        """The columns of a register tile that is good for any number of rows."""
+        return 4 * self.cpu.lanes
+
+    @property
     def stack_bytes(self) -> int:
         """For each function's small buffers, which the C compiler may keep in registers."""
         return self.cpu.l1_bytes
@@ -147,6 +152,9 @@ class CostModel:
     def runtime_multiplies_faster(self, weights: int, in_loop: bool) -> bool:
         """ONNX Runtime tiles large products for the cache. In a loop, saving its overhead makes up for more."""
         return weights * FLOAT32.itemsize > self.cpu.l2_bytes * (4 if in_loop else 1)
+
+    def comes_from_memory(self, weights: int) -> bool:
+        return weights * FLOAT32.itemsize > self.cpu.l3_bytes
 
     def threads_pay(self, work: Dim) -> Expr:
         return scalar.index(work) >= self.cpu.fork_join_work

@@ -39,6 +39,7 @@ class Buffer:
     shape: Shape
     role: Role = Role.TEMPORARY
     padded: bool = False  # its rows are whole vectors, and the padding may be read and overwritten
+    narrow: np.dtype | None = None  # of a weight: a 16-bit type that holds all its elements exactly
 
     def __call__(self, position: Shape) -> Expr:
         return scalar.load(self, position)

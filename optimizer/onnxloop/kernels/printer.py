@@ -60,6 +60,8 @@ def statement_text(statement: Statement) -> str:
 
 
 def _type(dtype: np.dtype) -> str:
+    if dtype.names:
+        return dtype.names[0]
     element = "bool" if dtype.base == BOOL else f"{dtype.base.kind}{dtype.base.itemsize * 8}"
     return "x".join([element, *map(str, dtype.shape)])
 

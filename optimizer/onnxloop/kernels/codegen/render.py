@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from onnxloop.graph import scalar
-from onnxloop.graph.scalar import BOOL, FLOAT16, FLOAT32, TRUE, Expr, Lookup
+from onnxloop.graph.scalar import BOOL, FLOAT32, NARROW, TRUE, Expr, Lookup
 from onnxloop.graph.symbolic import Atom, Call, Dim, Symbol, at_most, estimate, product, terms_of
 from onnxloop.kernels.ir import (
     Block,
@@ -37,6 +37,8 @@ INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^", 
 
 
 def c_type(dtype: np.dtype) -> str:
+    if dtype.names:
+        return dtype.names[0]
     if dtype.shape:
         return "vbool" if dtype.base == BOOL else f"v{c_type(dtype.base)}"
     return "u8" if dtype == BOOL else f"{dtype.kind}{dtype.itemsize * 8}"
@@ -136,7 +138,7 @@ class Renderer:
         if op == "index":
             return self.dim(expr.data)
         if op == "load":
-            return f"widen_f16({self.element(expr)})" if buffer_of(expr).dtype == FLOAT16 else self.element(expr)
+            return _converted("widen", expr, self.element(expr))
         args = [self.scalar(arg) for arg in expr.args]
         if op in ("add", "sub", "mul", "neg") and expr.dtype.kind in "iu":  # in CUDA only unsigned integers wrap
             args = [f"({'u64' if expr.dtype.itemsize == 8 else 'u32'}){arg}" for arg in args]
@@ -151,7 +153,7 @@ class Renderer:
         return args[0] if op == "cast" else f"{op}_{name}({', '.join(args)})"
 
     def store(self, target: Expr, text: str) -> None:
-        self.line(f"{self.element(target)} = {f'narrow_f16({text})' if buffer_of(target).dtype == FLOAT16 else text};")
+        self.line(f"{self.element(target)} = {_converted('narrow', target, text)};")
 
     @contextmanager
     def loops(self, axes: Sequence[Symbol], prefix: str = "i") -> Iterator[None]:
@@ -275,6 +277,11 @@ class Renderer:
         if tile.rest:
             left = self.dim(tile.total - tile.index.dim * tile.length)
             self.known[tile.rest] = self.define("i64", f"min_i64({tile.length}, {left})", "rest")
+
+
+def _converted(verb: str, access: Expr, text: str) -> str:
+    stored = buffer_of(access).dtype
+    return f"{verb}_{c_type(stored)}({text})" if stored in NARROW else text
 
 
 def combined(kind: str, type_name: str, x: str, total: str) -> str:

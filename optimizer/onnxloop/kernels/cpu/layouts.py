@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache, partial
 
 from onnxloop.graph import scalar
-from onnxloop.graph.scalar import FLOAT16, Expr
+from onnxloop.graph.scalar import NARROW, Expr
 from onnxloop.graph.symbolic import Shape, Symbol, ceildiv, estimate, stride_of, symbols
 from onnxloop.kernels.cost import ACROSS_LANES, BY_LANES, cost_of, counters_of, repeats, weight_bytes, work
 from onnxloop.kernels.cpu.ir import VECTOR_OPS, Vectorized, has_vector_form, is_contiguous
@@ -84,7 +84,7 @@ class _Chooser:
 
         def possible(axis: Symbol) -> bool:
             types = (expr.dtype for expr in exprs if axis in expr.symbols)
-            return all(dtype in VECTOR_OPS for dtype in types) and all(t in VECTOR_OPS or t == FLOAT16 for t in stored)
+            return all(dtype in VECTOR_OPS for dtype in types) and all(t in VECTOR_OPS or t in NARROW for t in stored)
 
         options = [Vectorized()]
         inner = [r.data[1] for r in nest.reductions if not any(r.data[1] in other.symbols for other in nest.reductions)]

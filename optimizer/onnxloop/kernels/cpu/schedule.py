@@ -10,11 +10,12 @@ from onnxloop.kernels.cost import CostModel, work
 from onnxloop.kernels.cpu.ir import Threaded, Vectorized, is_contiguous
 from onnxloop.kernels.cpu.layouts import choose_layouts
 from onnxloop.kernels.cpu.memory import allocate
+from onnxloop.kernels.cpu.products import join_rows, tile_weights
 from onnxloop.kernels.cpu.registers import choose_register_tiles
-from onnxloop.kernels.cpu.tiling import tile_loops, tile_weights
+from onnxloop.kernels.cpu.tiling import tile_loops
 from onnxloop.kernels.cpu.vectorize import vectorize
 from onnxloop.kernels.cpu.windows import slide_windows
-from onnxloop.kernels.ir import Block, Nest, Program, Statement, TileLoop, extent, with_nests
+from onnxloop.kernels.ir import Block, Nest, Program, Statement, TileLoop, buffer_of, extent, with_nests
 from onnxloop.kernels.trace import UNTRACED, Trace
 from onnxloop.kernels.transforms.packing import Digit, Packer, split, whole
 
@@ -23,6 +24,7 @@ def schedule(program: Program, cpu: Cpu, trace: Trace = UNTRACED) -> Program:
     model = CostModel(cpu)
     program = trace.run(
         program,
+        join_rows=join_rows,
         tile_loops=partial(tile_loops, model=model),
         slide_windows=slide_windows,
         tile_weights=partial(tile_weights, model=model),
@@ -38,9 +40,10 @@ def schedule(program: Program, cpu: Cpu, trace: Trace = UNTRACED) -> Program:
 
 
 def _pack_weights(program: Program, lanes: int) -> Program:
-    packer = Packer()
+    packer = Packer(narrow=True)
     body = with_nests(program.body, lambda nest: packer.packed(nest, partial(_reading_order, nest, lanes)))
-    return replace(program, body=body, setup=tuple(replace(nest, plan=Vectorized()) for nest in packer.setup))
+    setup = with_nests((*program.setup, *packer.setup, *packer.checks), partial(replace, plan=Vectorized()))
+    return replace(program, body=body, setup=setup)
 
 
 def _reading_order(nest: Nest, lanes: int, load: Expr) -> list[Digit] | None:
@@ -52,7 +55,8 @@ def _reading_order(nest: Nest, lanes: int, load: Expr) -> list[Digit] | None:
     outer = sorted(load.symbols - {axis, *counters}, key=lambda symbol: (symbol in nest.axes, symbol.key))
     vectors, lane = split(axis, lanes)
     inner = [whole(counter) for counter in dict.fromkeys(counters) if counter is not axis]
-    return [*map(whole, outer), *([vectors, *inner] if plan.axis else [*inner, vectors]), lane]
+    in_one_pass = buffer_of(load).narrow is not None and vectors[2] <= plan.tiles[-1].width
+    return [*map(whole, outer), *([vectors, *inner] if plan.axis and not in_one_pass else [*inner, vectors]), lane]
 
 
 def _parallelize(block: Block, model: CostModel) -> Block:

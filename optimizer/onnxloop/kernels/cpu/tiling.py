@@ -1,13 +1,12 @@
 """Which axes a CPU tiles: rows for threads, then steps so that what is hoisted stays in cache, then channels."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 
 from onnxloop.graph.symbolic import Dim, Symbol, at_most, estimate, product
 from onnxloop.kernels.cost import CostModel, arithmetic, weight_bytes, weights_in, work
-from onnxloop.kernels.ir import Block, Nest, Statement, TileLoop, While, accesses, buffer_of, extent, position_of, walk
-from onnxloop.kernels.transforms.tiling import Tiling, alone, state_axes, tile
+from onnxloop.kernels.ir import Block, Nest, TileLoop, While, accesses, buffer_of, extent, position_of, walk
+from onnxloop.kernels.transforms.tiling import Tiling, state_axes, tile
 
 _ROWS = 4  # that share each weight while it is in a register
 _ROUND_STEPS = 24  # a multiple of every register tile's height
@@ -112,27 +111,3 @@ def _nest_tilings(nest: Nest, model: CostModel) -> Iterator[Tiling]:
             length = max(length, 64)
         if not isinstance(extent(axis), int) or at_most(2 * length, extent(axis)):
             yield Tiling(nest, nest, axis, length)
-
-
-def tile_weights(block: Block, model: CostModel, step: Symbol | None = None) -> Block:
-    """A product whose weights overflow the cache goes by columns, so that all rows use a tile while it is there.
-
-    Threads share the tiles. In a loop, they go in serpentine order, so each step finds the last ones still in cache.
-    """
-
-    def tiled(statement: Statement) -> Statement:
-        if not isinstance(statement, Nest):
-            inner = statement.counter if isinstance(statement, While) else step
-            return statement.with_bodies(lambda body: tile_weights(body, model, inner))
-        weights = weight_bytes(statement)
-        if (
-            model.stays_in_cache(weights)
-            or not statement.axes
-            or not isinstance(size := extent(statement.axes[-1]), int)
-        ):
-            return statement
-        lengths = [length for length in range(4 * model.lanes, size // 2 + 1, model.lanes) if size % length == 0]
-        fitting = [length for length in lengths if weights * length <= model.weight_tile_bytes * size] or lengths[:1]
-        return replace(alone(statement, statement.axes[-1], fitting[-1]), serpentine=step) if fitting else statement
-
-    return tuple(map(tiled, block))

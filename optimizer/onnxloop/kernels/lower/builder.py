@@ -18,6 +18,7 @@ from onnxloop.kernels.ir import (
     Statement,
     span,
 )
+from onnxloop.kernels.lower.weights import narrow_type
 from onnxloop.ops.table import Reader, replaced
 
 
@@ -26,6 +27,7 @@ class Builder:
 
     def __init__(self) -> None:
         self.statements: list[Statement] = []
+        self.setup: list[Statement] = []
         self.readers: dict[Value, Reader] = {}
         self.external: dict[Value, Buffer] = {}
         self.data: dict[Symbol, Dim] = {}  # integers that the kernel computes, as lookups
@@ -36,6 +38,13 @@ class Builder:
         outer, self.statements = self.statements, []
         yield self.statements
         self.statements = outer
+
+    @contextmanager
+    def setting_up(self) -> Iterator[None]:
+        """What is emitted inside runs once, and may only read weights."""
+        with self.block() as statements:
+            yield
+        self.setup += statements
 
     def emit(self, statement: Statement) -> None:
         self.statements.append(statement.substituted(self.data) if self.data else statement)
@@ -110,5 +119,5 @@ class Builder:
     def input(self, value: Value) -> Buffer:
         if value not in self.external:
             hint, role = ("weight", Role.WEIGHT) if isinstance(value, Constant) else ("input", Role.INPUT)
-            self.external[value] = Buffer(hint, value.dtype, value.shape, role)
+            self.external[value] = Buffer(hint, value.dtype, value.shape, role, narrow=narrow_type(value))
         return self.external[value]

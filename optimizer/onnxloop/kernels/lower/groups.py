@@ -16,11 +16,13 @@ from onnxloop.kernels.lower.obstacles import (
     obstacle,
 )
 from onnxloop.kernels.lower.outline import results_of
+from onnxloop.kernels.lower.weights import is_large, matrix_of, narrow_type, screened_nodes
 from onnxloop.ops.table import operator_of
 from onnxloop.passes.journal import Entry
 from onnxloop.passes.rewriting import Context
 
 _FEWEST_OPERATORS = 3  # in a group without a loop
+_MANY_ROWS = 64  # a product of so many waits for arithmetic, not for its weights
 _COST = CostModel(ANY_CPU)
 # Budgets for the estimated time to compile.
 _QUADRATIC_SECONDS = 2.6  # of one kernel
@@ -83,7 +85,8 @@ def find_groups(graph: Graph, context: Context) -> list[list[Node]]:
 
 def _form(group: list[Node]) -> tuple[object, ...]:
     """Groups of one form, as in the layers of a transformer, share a kernel."""
-    return tuple((part.op, part.output.shape) for node in group for part in node.walk())
+    parts = [part for node in group for part in node.walk()]
+    return tuple((part.op, *(size if isinstance(size, int) else None for size in part.output.shape)) for part in parts)
 
 
 def _all_groups(graph: Graph, context: Context) -> list[list[Node]]:
@@ -93,14 +96,18 @@ def _all_groups(graph: Graph, context: Context) -> list[list[Node]]:
     def fits(node: Node) -> bool:
         return not gives_only_sizes(node) and not blocked(node)
 
+    large = _large_products(graph) if context.settings.device == "cpu" else []
+    streamed = [group for group in _streamed_groups(graph, large) if all(map(fits, group))]
+    apart = {*large, *(node for group in streamed for node in group)}
+
     def light(node: Node) -> bool:
-        return fits(node) and not _is_heavy(node, in_loop)
+        return node not in apart and fits(node) and not _is_heavy(node, in_loop)
 
     groups = _components(graph, light)
     if not in_loop:  # products only gain from a kernel next to a loop
         stay = {n for group in groups if not _has_loop(group) for n in group if _has_product(n)}
         groups = _components(graph, lambda node: node not in stay and light(node)) if stay else groups
-    groups = [group for group in groups if _pays(group)]
+    groups = [group for group in groups if _pays(group)] + streamed
     taken = {node for group in groups for node in group}
     for node in graph.live_nodes():
         if node not in taken:
@@ -110,6 +117,19 @@ def _all_groups(graph: Graph, context: Context) -> list[list[Node]]:
             for body in node.bodies if isinstance(node, Loop) or node.op == "If" else ():
                 groups += _all_groups(body, context)
     return groups
+
+
+def _large_products(graph: Graph) -> list[Node]:
+    """Where the weights of all products overflow the caches, each product runs at the memory's speed."""
+    products = {node: weights for node in graph.live_nodes() if (weights := matrix_of(node)) and is_large(weights)}
+    return list(products) if _COST.comes_from_memory(sum(weights.size for weights in products.values())) else []
+
+
+def _streamed_groups(graph: Graph, products: list[Node]) -> list[list[Node]]:
+    """A kernel is faster on few rows if it reads fewer bytes. Each product has its own, so that layers share them."""
+    screens = {path[0]: path for node in graph.live_nodes() if (path := screened_nodes(node))}
+    few = [node for node in products if not at_most(_MANY_ROWS, product(node.output.shape[-2:-1]))]
+    return [screens.get(node, [node]) for node in few if node in screens or narrow_type(node.inputs[1]) is not None]
 
 
 def _has_product(node: Node) -> bool:

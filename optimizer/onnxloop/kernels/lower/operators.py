@@ -1,7 +1,7 @@
 """Nodes to a program: one nest for each result, straight from the operators' formulas. Layout operators become
 index arithmetic here; `fuse` joins the rest."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from onnxloop.graph import scalar
 from onnxloop.graph.ir import Graph, Node, Value
 from onnxloop.graph.loop import UNLIMITED, Loop
 from onnxloop.graph.scalar import BOOL, TRUE, Expr, index, working_type
-from onnxloop.graph.symbolic import Dim, Shape, Symbol, as_atom, maximum, minimum, symbols
+from onnxloop.graph.symbolic import Dim, Shape, Symbol, as_atom, estimate, maximum, minimum, product, symbols
 from onnxloop.kernels.ir import (
     CAPACITY,
     NEEDS_CAPACITY,
@@ -20,12 +20,16 @@ from onnxloop.kernels.ir import (
     Program,
     Role,
     While,
+    buffer_of,
     buffers_in,
+    extent,
     is_affine,
     span,
 )
 from onnxloop.kernels.lower import cells
 from onnxloop.kernels.lower.builder import Builder
+from onnxloop.kernels.lower.screening import screened
+from onnxloop.kernels.lower.weights import screened_nodes
 from onnxloop.ops.layout import Reshaping, reshaped_position
 from onnxloop.ops.recurrent import is_cell
 from onnxloop.ops.table import Reader, UnknownError, operator_of
@@ -36,8 +40,11 @@ class Lowered(NamedTuple):
     inputs: list[Value]  # one for each of the program's
 
 
-def lower(nodes: Sequence[Node], results: Sequence[Value]) -> Lowered:
+def lower(nodes: Sequence[Node], results: Sequence[Value], device: str) -> Lowered:
     lowering = _Lowering()
+    if device == "cpu":
+        parts = {part for node in nodes for part in node.walk()}
+        lowering.screens = {path[-1]: path[:-1] for path in map(screened_nodes, parts) if path and path[0] in parts}
     outputs = tuple(Buffer("output", value.dtype, value.shape, Role.OUTPUT) for value in results)
     with lowering.block() as body:
         for node in nodes:
@@ -50,8 +57,12 @@ def lower(nodes: Sequence[Node], results: Sequence[Value]) -> Lowered:
 class _Lowering(Builder):
     """Walks nodes, and the bodies of those that have any."""
 
+    screens: Mapping[Node, list[Node]] = {}  # each ArgMax that is screened, and the nodes from its product on
+
     def node(self, node: Node) -> None:
         readers: Sequence[Reader]
+        if path := self.screens.get(node):
+            self._screen(path)
         if isinstance(node, Loop):
             readers = self._loop(node)
         elif node.bodies:
@@ -62,6 +73,13 @@ class _Lowering(Builder):
         for value, read in zip(node.outputs, readers, strict=False):
             if value:
                 self._define(value, read)
+
+    def _screen(self, path: list[Node]) -> None:
+        """The path's nests lose their reader, and give way to one formula."""
+        for node in path:
+            (self.readers[node.output],) = operator_of(node).formula(node, self)
+        scores = path[-1].output
+        self.readers[scores] = screened(self, scores.shape, self.read(scores))
 
     def _define(self, value: Value, read: Reader) -> None:
         self.readers[value] = read
@@ -77,6 +95,8 @@ class _Lowering(Builder):
         operator = operator_of(node)
         axes, at = span(value.shape)
         if operator.moves_data_only and is_affine(read(at).dims, axes):
+            return read
+        if isinstance(operator, Reshaping) and _only_repeats_rows(read(at), axes):  # as for grouped heads
             return read
         if isinstance(operator, Reshaping):  # joining axes is plain arithmetic when seen from the source
             source, buffer = node.inputs[0], Buffer(self.hint, working_type(value.dtype), value.shape)
@@ -149,7 +169,14 @@ class _Lowering(Builder):
                 raise UnknownError("a size is only known inside the kernel")
             inputs += [] if value in inputs else [value]
             sizes[symbol] = inputs.index(value), axis
-        return Lowered(Program(tuple(map(self.input, inputs)), outputs, sizes, body), inputs)
+        return Lowered(Program(tuple(map(self.input, inputs)), outputs, sizes, body, tuple(self.setup)), inputs)
+
+
+def _only_repeats_rows(element: Expr, axes: Sequence[Symbol]) -> bool:
+    """Whether it is a view of a smaller buffer, and irregular only along axes that vectors rarely follow."""
+    if element.op != "load" or len(axes) < 3 or not is_affine(element.dims, axes[-2:]):
+        return False
+    return 2 * estimate(product(buffer_of(element).shape)) <= estimate(product(map(extent, axes)))
 
 
 def _row(read: Reader, step: Dim, at: Shape) -> Expr:

@@ -105,6 +105,7 @@ def _signature(program: Program, inputs: list[Value]) -> str:
     ordered = sorted(symbols(*dims) | program.sizes.keys(), key=lambda symbol: symbol.key)
     names = {symbol: Symbol(f"n{position}").dim for position, symbol in enumerate(ordered)}
     roles = [(str(buffer.dtype), buffer.role.name, len(buffer.shape)) for buffer, _ in facts]
+    roles += [(str(b.narrow), "narrow", position) for position, b in enumerate(program.inputs) if b.narrow is not None]
     return repr((roles, [substitute(dim, names) for dim in dims], [(names[s], at) for s, at in program.sizes.items()]))
 
 

@@ -56,6 +56,7 @@ struct Backend {
     void (*release)(Frame *frame, void *memory);
     void (*settle)(Frame *frame); // if it is not NULL, it comes before the pool takes back what a kernel had
     const char *(*compute)(Frame *frame);
+    void *(*share)(void *constants); // if it is not NULL, it follows the setup
 };
 
 #define CPU_PROVIDER "CPUExecutionProvider"

@@ -1,15 +1,20 @@
 // Kernels for the CPU, on ONNX Runtime's threads.
 #include <stdlib.h>
 
+#include "constants.h"
 #include "glue.h"
 
 static OrtStatus *create(Instance *instance, const OrtKernelInfo *info) {
     instance->pool = (Pool){.allocate = malloc, .free = free};
-    instance->constants = pool_acquire(&instance->pool, instance, instance->kernel->constant_bytes);
+    instance->constants = constants_create(instance->kernel->constant_bytes);
     return NULL;
 }
 
-static void destroy(Instance *instance) { pool_destroy(&instance->pool); }
+static void destroy(Instance *instance) {
+    constants_release(instance->constants);
+    pool_destroy(&instance->pool);
+}
+
 void *acquire_from_pool(Frame *frame, int64_t bytes) { return pool_acquire(&frame->instance->pool, frame, bytes); }
 static void release(Frame *frame, void *memory) { pool_release(&frame->instance->pool, memory); }
 
@@ -24,4 +29,4 @@ static const char *compute(Frame *frame) {
     return run_kernel(frame);
 }
 
-const Backend ON_CPU = {CPU_PROVIDER, create, destroy, acquire_from_pool, release, NULL, compute};
+const Backend ON_CPU = {CPU_PROVIDER, create, destroy, acquire_from_pool, release, NULL, compute, constants_share};

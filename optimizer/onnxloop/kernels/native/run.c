@@ -32,8 +32,13 @@ static const char *set_up(Frame *frame) {
     Instance *instance = frame->instance;
     if (instance->ready) return NULL;
     lock(&instance->setup_lock);
-    const char *message = instance->ready ? NULL : enter(frame, instance->kernel->setup);
-    instance->ready = !message;
+    const char *message = NULL;
+    if (!instance->ready) {
+        frame->call.constants = instance->constants;
+        message = enter(frame, instance->kernel->setup);
+        if (!message && instance->backend->share) instance->constants = instance->backend->share(instance->constants);
+        instance->ready = !message;
+    }
     unlock(&instance->setup_lock);
     return message;
 }
@@ -68,11 +73,13 @@ static void keep_what_is_needed(Frame *frame, int64_t guess, bool succeeded) {
 
 const char *run_kernel(Frame *frame) {
     const int64_t guess = frame->call.capacity = frame->instance->capacity;
-    frame->call.constants = frame->instance->constants;
     frame->call.acquire = acquire;
     frame->call.release = release;
     const char *message = set_up(frame);
-    if (!message) message = run_with_room(frame);
+    if (!message) {
+        frame->call.constants = frame->instance->constants;
+        message = run_with_room(frame);
+    }
     keep_what_is_needed(frame, guess, !message);
     return message;
 }

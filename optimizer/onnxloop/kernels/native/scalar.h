@@ -31,7 +31,8 @@ typedef int i32;
 typedef unsigned char u8; // also bool, as 0 or 1
 typedef unsigned short u16;
 typedef unsigned u32;
-typedef u16 f16; // storage only
+typedef u16 f16, bf16; // these three are only stored, and are f32 once loaded
+typedef i8 q8;
 
 // Unlike max and min, these keep `acc` when either operand is NaN.
 #define ORDERED(T)                                                   \
@@ -118,6 +119,17 @@ typedef union {
 
 PRIMITIVE f32 widen_f16(f16 half) { return (HalfBits){.bits = half}.value; }
 PRIMITIVE f16 narrow_f16(f32 x) { return (HalfBits){.value = (_Float16)x}.bits; }
+
+typedef union {
+    u32 bits;
+    f32 value;
+} FloatBits;
+
+// For numbers that the narrow type holds exactly.
+PRIMITIVE f32 widen_bf16(bf16 high) { return (FloatBits){.bits = (u32)high << 16}.value; }
+PRIMITIVE bf16 narrow_bf16(f32 x) { return (FloatBits){.value = x}.bits >> 16; }
+PRIMITIVE f32 widen_q8(q8 level) { return level; }
+PRIMITIVE q8 narrow_q8(f32 x) { return x; }
 #endif
 
 PRIMITIVE f32 round_half_f32(f32 x) { return widen_f16(narrow_f16(x)); }

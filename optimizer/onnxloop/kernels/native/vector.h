@@ -185,6 +185,25 @@ PRIMITIVE vbytes narrow_vbytes(vbool mask) { return CONVERT(mask, vbytes) & 1; }
     PRIMITIVE void store_some_##name(T *p, V v, i64 n) { store_some_##M(p, narrow_##M(v), n); }
 STORED_AS(vbool, vbool, u8, vbytes) STORED_AS(vf16, vf32, f16, vhalves)
 
+// Copies of weights are padded to whole vectors. gcc would extend their elements in several steps.
+typedef VECTOR_OF(i8) vlevels;
+WHOLE_ACCESS(vlevels, q8)
+#if defined __clang__ || LANES == 4
+#define EXTENDED(kind, v) CONVERT(v, vi32)
+#elif LANES == 16
+#define EXTENDED(kind, v) EXTENDED_##kind(v)
+#define EXTENDED_words(v) __builtin_ia32_pmovsxwd512_mask(v, (vi32){0}, -1)
+#define EXTENDED_bytes(v) __builtin_ia32_pmovsxbd512_mask((vbytes)v, (vi32){0}, -1)
+#else
+typedef i64 TwoWords __attribute__((vector_size(16)));
+typedef char SixteenBytes __attribute__((vector_size(16)));
+#define EXTENDED(kind, v) EXTENDED_##kind(v)
+#define EXTENDED_words(v) __builtin_ia32_pmovsxwd256(v)
+#define EXTENDED_bytes(v) __builtin_ia32_pmovsxbd256((SixteenBytes)(TwoWords){(i64)v, 0})
+#endif
+PRIMITIVE vf32 load_vbf16(const bf16 *p) { return (vf32)((vu32)EXTENDED(words, load_vhalves(p)) << 16); }
+PRIMITIVE vf32 load_vq8(const q8 *p) { return CONVERT(EXTENDED(bytes, load_vlevels(p)), vf32); }
+
 // ---- Comparing and choosing
 
 #define COMPARE_32(V, a, op, b) (a op b)

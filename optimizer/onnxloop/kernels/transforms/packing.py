@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from onnxloop.graph import scalar
-from onnxloop.graph.scalar import Expr, working_type
+from onnxloop.graph.scalar import Expr
 from onnxloop.graph.symbolic import Dim, Shape, Symbol, ceildiv, estimate, floordiv, minimum, modulo, product, within
-from onnxloop.kernels.ir import Buffer, Nest, Role, buffer_of, extent, position_of, span
+from onnxloop.kernels.ir import Buffer, Check, Nest, Role, buffer_of, extent, position_of, span
 
 # The order of a packed weight: each entry is a symbol, or a symbol's quotient or remainder by some number.
 Digit = tuple[Symbol, int, int]  # (symbol // divisor) % size
+_CHANGED = "a weight has been changed to numbers that need more than 16 bits; compile the model again"
 
 
 def is_packable(load: Expr) -> bool:
@@ -37,8 +40,10 @@ def _digit(symbol: Symbol, divisor: int, size: int) -> Dim:
 
 
 class Packer:
-    def __init__(self) -> None:
+    def __init__(self, narrow: bool = False) -> None:
+        self.narrow = narrow  # whether a copy takes the narrowest type that holds its weights
         self.setup: list[Nest] = []
+        self.checks: list[Check] = []  # to follow the setup
         self._known: dict[tuple[Shape, tuple[Expr, ...]], Buffer] = {}
         self._axes: dict[Shape, tuple[tuple[Symbol, ...], Shape]] = {}
 
@@ -47,7 +52,7 @@ class Packer:
         groups: dict[tuple[object, ...], list[tuple[Expr, Sequence[Digit]]]] = {}
         for load in nest.loads:
             if is_packable(load) and (digits := order(load)):
-                groups.setdefault((load.dtype, *(digit[1:] for digit in digits)), []).append((load, digits))
+                groups.setdefault((self._type(load), *(digit[1:] for digit in digits)), []).append((load, digits))
         moves = {}
         for group in groups.values():
             buffer = self._buffer(group)
@@ -55,6 +60,10 @@ class Packer:
                 *outer, last = (_digit(*digit) for digit in digits)
                 moves[load] = buffer((*outer, member, last))
         return nest.with_own(scalar.rewriter(lambda expr: moves.get(expr, expr))) if moves else nest
+
+    def _type(self, load: Expr) -> np.dtype:
+        narrow = buffer_of(load).narrow
+        return narrow if self.narrow and narrow is not None else load.dtype
 
     def _buffer(self, group: list[tuple[Expr, Sequence[Digit]]]) -> Buffer:
         sizes = tuple(size for *_, size in group[0][1])
@@ -67,9 +76,12 @@ class Packer:
             sources.append(scalar.substitute(load, {s: minimum(i, extent(s) - 1) for s, i in values.items()}))
         if (key := (sizes, tuple(sources))) not in self._known:
             shape = (*sizes[:-1], len(group), sizes[-1])
-            buffer = self._known[key] = Buffer(
-                "packed", working_type(sources[0].dtype), shape, Role.PACKED, padded=True
-            )
+            buffer = self._known[key] = Buffer("packed", self._type(group[0][0]), shape, Role.PACKED, padded=True)
             targets = tuple(buffer((*at[:-1], member, at[-1])) for member in range(len(group)))
             self.setup.append(Nest(axes, targets, tuple(sources)))
+            self.checks += [
+                Check(axes, target.equals(source), _CHANGED)
+                for target, source in zip(targets, sources, strict=True)
+                if buffer.dtype.itemsize < buffer_of(source).dtype.itemsize
+            ]
         return self._known[key]

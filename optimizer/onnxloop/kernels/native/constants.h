@@ -1,0 +1,9 @@
+// Packed weights on the CPU. Nodes whose setups give the same bytes share one copy, also across sessions.
+#pragma once
+#include <stdint.h>
+
+// Zeroed, aligned, and the caller's own. NULL on failure.
+void *constants_create(int64_t bytes);
+// Once they are filled: the copy to read from now on, in place of `constants`.
+void *constants_share(void *constants);
+void constants_release(void *constants);
