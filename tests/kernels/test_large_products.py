@@ -2,10 +2,13 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from kernel_support import compiled, programs_of, sessions
 
+import onnxloop
 from onnxloop.graph.scalar import BFLOAT16, FLOAT16
+from onnxloop.io import external
 from onnxloop.kernels.cost import CostModel
 from onnxloop.kernels.ir import buffers_in
 from support import assert_close, loop, normal, parse, session
@@ -89,6 +92,27 @@ def test_weights_that_were_changed_after_compiling(tmp_path, from_memory):
     assert_close(same.run(None, feed), [feed["x"] @ weights])
     with pytest.raises(Exception, match="need more than 16 bits"):
         holding(normal(DEPTH, 384)).run(None, feed)
+
+
+@pytest.mark.parametrize("rounded", [in_bfloat16, np.asarray])
+def test_weights_on_disk(tmp_path, from_memory, monkeypatch, rounded):
+    monkeypatch.setattr(external, "MOST_BYTES_READ_WHOLE", 0)
+    monkeypatch.setattr(external, "MOST_BYTES_READ_OF_LARGE", 0)
+    model = choice(
+        "h = MatMul(x, first) s = Gemm<transB=1>(h, w) y = ArgMax<axis=1>(s)",
+        rounded(normal(COLUMNS, 400)),
+        first=rounded(normal(DEPTH, 400)),
+    )
+    feed = {"x": normal(5, DEPTH)}
+    expected = session(model).run(None, feed)
+    onnx.save(model, tmp_path / "in.onnx", save_as_external_data=True)
+    onnxloop.compile(tmp_path / "in.onnx", tmp_path / "out.onnx", check=False, emit_source=tmp_path / "source")
+    source = next((tmp_path / "source").glob("kernels_*.c")).read_text()
+    assert "load_vq8" in source
+    assert ("f16(&packed" in source) == (rounded is in_bfloat16)
+    options = onnxruntime.SessionOptions()
+    options.register_custom_ops_library(str(*tmp_path.glob("out.kernels.*")))
+    assert_close(onnxruntime.InferenceSession(tmp_path / "out.onnx", options).run(None, feed), expected)
 
 
 def choice(lines, weights, outputs="", **more):

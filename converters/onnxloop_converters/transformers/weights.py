@@ -9,8 +9,8 @@ from collections.abc import Hashable
 
 import numpy as np
 
+from onnxloop.graph.extents import extent_of
 from onnxloop.graph.ir import Constant, Graph, Node, Stored, Value, Weight, is_plain
-from onnxloop.io.external import extent_of
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.layout import permutation
 from onnxloop.passes.rewriting import Context, sweep

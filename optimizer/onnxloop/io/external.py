@@ -4,12 +4,13 @@ import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 from onnx import ModelProto, TensorProto, helper
 from onnx.external_data_helper import uses_external_data
 
 from onnxloop.errors import OnnxloopError
+from onnxloop.graph.extents import ELSEWHERE, Extent, entries_of, extent_of
 from onnxloop.graph.load import without
 from onnxloop.graph.protos import copy_of, stored_tensors
 from onnxloop.io.foreign import require_content
@@ -18,27 +19,7 @@ MOST_BYTES_READ_WHOLE = 512 << 20
 MOST_BYTES_READ_OF_LARGE = 32 << 20  # the smallest weights, which are those of the loops that rewrites gain most on
 SMALLEST_EXTERNAL_BYTES = 1024  # shapes and axes stay in the model, where shape inference can read them
 _LARGE_BYTES = 128 << 20
-_ALIGNMENT, _CHUNK = 64, 8 << 20
-# Marks an absolute path. onnx.checker does not look for such a location, and a loader cannot mistake it for a file.
-_ELSEWHERE = "#"
-
-
-class Extent(NamedTuple):
-    file: Path
-    offset: int
-    length: int
-
-    def chunks(self) -> Iterator[bytes]:
-        try:
-            with self.file.open("rb") as stream:
-                stream.seek(self.offset)
-                for start in range(0, self.length, _CHUNK):
-                    size = min(_CHUNK, self.length - start)
-                    if len(chunk := stream.read(size)) < size:
-                        raise OnnxloopError(f"the data file {self.file} changed while it was in use")
-                    yield chunk
-        except OSError as error:
-            raise OnnxloopError(f"cannot read the data file {self.file}: {error.strerror}") from error
+_ALIGNMENT = 64
 
 
 def attach_data(model: ModelProto, path: Path) -> frozenset[Path]:
@@ -51,18 +32,12 @@ def attach_data(model: ModelProto, path: Path) -> frozenset[Path]:
         if allowance >= 0 or extent.length < SMALLEST_EXTERNAL_BYTES:
             _read_into(tensor, extent)
         else:
-            _refer(tensor, f"{_ELSEWHERE}{extent.file}", extent.offset, extent.length)
+            _refer(tensor, f"{ELSEWHERE}{extent.file}", extent.offset, extent.length)
     return frozenset(extent.file for _, extent in found)
 
 
 def on_disk(model: ModelProto) -> list[TensorProto]:
     return list(filter(uses_external_data, stored_tensors(model)))
-
-
-def extent_of(tensor: TensorProto) -> Extent:
-    """Of a tensor that `attach_data` left on disk."""
-    entries = _entries(tensor)
-    return Extent(Path(entries["location"].removeprefix(_ELSEWHERE)), int(entries["offset"]), int(entries["length"]))
 
 
 def bytes_of(tensor: TensorProto) -> int:
@@ -137,7 +112,7 @@ def _without_weights(model: ModelProto) -> ModelProto:
 
 
 def _locate(tensor: TensorProto, path: Path) -> Extent:
-    entries = _entries(tensor)
+    entries = entries_of(tensor)
     location = entries.get("location", "")
     try:
         file = Path(os.path.realpath(path.parent / location))
@@ -166,10 +141,6 @@ def _declared_bytes(tensor: TensorProto) -> int | None:
     return math.prod(tensor.dims) * dtype.itemsize if dtype.isbuiltin == 1 else None
 
 
-def _entries(tensor: TensorProto) -> dict[str, str]:
-    return {entry.key: entry.value for entry in tensor.external_data}
-
-
 def _read_into(tensor: TensorProto, extent: Extent) -> None:
     tensor.raw_data = b"".join(extent.chunks())
     tensor.ClearField("data_location")
@@ -184,5 +155,5 @@ def _refer(tensor: TensorProto, location: str, offset: int, length: int) -> None
         for key, value in {"location": location, "offset": offset, "length": length}.items():
             tensor.external_data.add(key=key, value=str(value))
     except UnicodeError:
-        file = location.removeprefix(_ELSEWHERE)
+        file = location.removeprefix(ELSEWHERE)
         raise OnnxloopError(f"a model cannot refer to the data file {file!r}: its path is not UTF-8") from None

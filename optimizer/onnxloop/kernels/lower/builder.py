@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from onnxloop.graph import scalar
-from onnxloop.graph.ir import Constant, Value
+from onnxloop.graph.ir import Constant, Node, Value
 from onnxloop.graph.scalar import BOOL, TRUE, Expr, working_type
 from onnxloop.graph.symbolic import Dim, Shape, Symbol, within
 from onnxloop.kernels.ir import (
@@ -28,6 +28,7 @@ class Builder:
     def __init__(self) -> None:
         self.statements: list[Statement] = []
         self.setup: list[Statement] = []
+        self.screens: dict[Node, list[Node]] = {}  # each ArgMax that is screened, and the nodes from its product on
         self.readers: dict[Value, Reader] = {}
         self.external: dict[Value, Buffer] = {}
         self.data: dict[Symbol, Dim] = {}  # integers that the kernel computes, as lookups
@@ -118,6 +119,9 @@ class Builder:
 
     def input(self, value: Value) -> Buffer:
         if value not in self.external:
-            hint, role = ("weight", Role.WEIGHT) if isinstance(value, Constant) else ("input", Role.INPUT)
-            self.external[value] = Buffer(hint, value.dtype, value.shape, role, narrow=narrow_type(value))
+            narrow = narrow_type(value)  # a full copy of what stays on disk may not fit in memory
+            screened = any(value is path[0].inputs[1] for path in self.screens.values())
+            packable = isinstance(value, Constant) or narrow is not None or screened
+            hint, role = ("weight", Role.WEIGHT) if packable else ("input", Role.INPUT)
+            self.external[value] = Buffer(hint, value.dtype, value.shape, role, narrow=narrow)
         return self.external[value]

@@ -1,7 +1,7 @@
 """Nodes to a program: one nest for each result, straight from the operators' formulas. Layout operators become
 index arithmetic here; `fuse` joins the rest."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -56,8 +56,6 @@ def lower(nodes: Sequence[Node], results: Sequence[Value], device: str) -> Lower
 
 class _Lowering(Builder):
     """Walks nodes, and the bodies of those that have any."""
-
-    screens: Mapping[Node, list[Node]] = {}  # each ArgMax that is screened, and the nodes from its product on
 
     def node(self, node: Node) -> None:
         readers: Sequence[Reader]

@@ -1,11 +1,13 @@
 """What a product's weights allow: a narrower copy that holds them exactly, or a coarse one that screens its results."""
 
+from collections.abc import Iterator
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from onnxloop.analysis.machine import ANY_CPU
-from onnxloop.graph.ir import Constant, Node, Value
+from onnxloop.graph.extents import extent_of
+from onnxloop.graph.ir import Constant, Node, Stored, Value, Weight
 from onnxloop.graph.scalar import BFLOAT16, FLOAT16, FLOAT32
 
 _FEWEST_SCREENED = ANY_CPU.l2_bytes
@@ -15,34 +17,43 @@ _CHUNK = 2**16
 _narrowest: WeakKeyDictionary[Value, np.dtype | None] = WeakKeyDictionary()
 
 
-def is_large(weights: Constant) -> bool:
+def is_large(weights: Weight) -> bool:
     """Whether a product of one row waits for them."""
     return weights.size >= ANY_CPU.l1_bytes
 
 
 def narrow_type(value: Value) -> np.dtype | None:
-    """A 16-bit type that holds every element of a large constant exactly. Many checkpoints were published in one."""
-    if not isinstance(value, Constant) or not is_large(value) or value.dtype not in (FLOAT16, FLOAT32):
+    """A 16-bit type that holds every element of a large weight exactly. Many checkpoints were published in one."""
+    if not isinstance(value, Weight) or not is_large(value) or value.dtype not in (FLOAT16, FLOAT32):
         return None
     if value not in _narrowest:
-        _narrowest[value] = _narrow_type(value.array.reshape(-1))
+        types = [FLOAT16, BFLOAT16]
+        for numbers in _chunks(value):
+            if not (types := [narrow for narrow in types if _holds(narrow, numbers)]):
+                break
+        _narrowest[value] = next(iter(types), None)
     return _narrowest[value]
 
 
-def _narrow_type(numbers: np.ndarray) -> np.dtype | None:
-    chunks = [numbers[start : start + _CHUNK] for start in range(0, numbers.size, _CHUNK)]
-    if any(np.isnan(chunk).any() for chunk in chunks):
-        return None
+def _chunks(weights: Weight) -> Iterator[np.ndarray]:
+    if isinstance(weights, Stored):
+        return (np.frombuffer(data, weights.dtype) for data in extent_of(weights.source).chunks())
+    numbers = weights.values.reshape(-1)
+    return (numbers[start : start + _CHUNK] for start in range(0, numbers.size, _CHUNK))
+
+
+def _holds(narrow: np.dtype, numbers: np.ndarray) -> bool:
+    """No type holds NaN, whose payload may be lost."""
     with np.errstate(over="ignore", under="ignore"):
-        if all(np.array_equal(chunk.astype(FLOAT16), chunk) for chunk in chunks):
-            return FLOAT16
-    return None if any((chunk.view(np.uint32) & 0xFFFF).any() for chunk in chunks) else BFLOAT16
+        if narrow == FLOAT16:
+            return np.array_equal(numbers.astype(FLOAT16), numbers)
+    return np.array_equal((numbers.astype(FLOAT32, copy=False).view(np.uint32) >> 16 << 16).view(FLOAT32), numbers)
 
 
-def matrix_of(node: Node) -> Constant | None:
+def matrix_of(node: Node) -> Weight | None:
     """The weights of a product of rows with one matrix."""
     weights = node.inputs[1] if node.op in ("Gemm", "MatMul") and not node.domain else None
-    return weights if isinstance(weights, Constant) and weights.rank == 2 else None
+    return weights if isinstance(weights, Weight) and weights.rank == 2 else None
 
 
 def screened_nodes(choice: Node) -> list[Node]:
