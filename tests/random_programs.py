@@ -228,6 +228,48 @@ def accumulate(scope, body, step, length):
     return scope.input(row.dtype, buffer.shape), buffer, body.emit("ScatterND", buffer, index, body.unsqueeze(row, 0))
 
 
+def history(scope, body):
+    """A carry that grows and that the body reads back: its initial value, its body input, and the axis."""
+    shape = body.any_shape()
+    axis = body.pick(range(len(shape) + 1))
+    initial = scope.input(scope.shared.dtype, insert(shape, axis, body.pick([1, 2, "U"])))
+    rows = body.fresh(initial.dtype, insert(shape, axis, "grown"))
+    body.values += [read_back(body, rows, axis) for _ in range(body.pick([1, 2]))]
+    return initial, rows, axis
+
+
+def read_back(body, rows, axis):
+    kind, shape = body.pick(["mean", "attend", "row", "window", "length"]), rows.shape[:axis] + rows.shape[axis + 1 :]
+    if kind == "row":
+        return body.emit("Gather", rows, body.constant(body.pick([-1, 0])), shape=shape, axis=axis)
+    if kind == "length":
+        length = body.emit("Gather", body.emit("Shape", rows, dtype=INT64), body.constant(axis), shape=())
+        return body.emit("Sin", body.cast(length, rows.dtype))
+    if kind == "window":
+        start, end = body.pick([(-3, 2**63 - 1), (0, 2)])
+        rows = body.emit("Slice", rows, body.constant([start]), body.constant([end]), body.constant([axis]))
+    if kind == "attend":
+        rows = body.emit("Mul", rows, body.emit("Softmax", rows, axis=axis))
+    return body.reduce("ReduceSum" if kind == "attend" else "ReduceMean", rows, [axis], keep=False)
+
+
+def extend(body, rows, axis, depth=0):
+    """`rows` and some more: always or in a branch, at either end, and the old ones changed or not."""
+    kind = body.pick(["append", "append", "in front", "changed", *["branch", "twice"] * (depth < DEEPEST)])
+    if kind == "twice":
+        return extend(body, extend(body, rows, axis, depth + 1), axis, DEEPEST)
+    if kind == "branch":
+        condition, branches = body.decide(body.recent()), {}
+        for name in ("then_branch", "else_branch"):
+            branch = Scope(body.shared, body.values)
+            branches[name] = graph_of(branch, [], [extend(branch, rows, axis, depth + 1) if body.coin() else rows])
+        return body.emit("If", condition, dtype=rows.dtype, shape=rows.shape, **branches)
+    last = body.emit("Gather", rows, body.constant(-1), shape=rows.shape[:axis] + rows.shape[axis + 1 :], axis=axis)
+    row = body.unsqueeze(body.emit("Tanh", body.emit("Sub", last, body.fit(body.recent(), last))), axis)
+    parts = [body.emit("Tanh", rows) if kind == "changed" else rows, row]
+    return body.emit("Concat", *(parts[::-1] if kind == "in front" else parts), shape=rows.shape, axis=axis)
+
+
 def tally(scope, body, step, length, row):
     """A buffer of integers that the body fills and also reduces, as a decoder does to find its end."""
     marks = body.cast(body.exceeds(row), INT32)
@@ -273,10 +315,12 @@ def add_loop(scope, depth):
     if body.pick([False, False, True]):
         body.values.append(body.emit("Sin", body.cast(step, scope.shared.dtype)))
     body.values += [read_step(scope, body, step, trips, length) for _ in range(body.pick([1, 2, 0]))]
+    histories = [history(scope, body) for _ in range(body.pick([0, 0, 1, 0, 2]))]
     fill_body(body, depth, step)
     updates = [next_state(body, state, states) for state in states]
     body.values += updates
     carries = list(zip(initials, states, updates, strict=True))
+    carries += [(initial, rows, extend(body, rows, axis)) for initial, rows, axis in histories]
     carries += [accumulate(scope, body, step, length) for _ in range(body.pick([0, 1, 2]))]
     rows = [body.recent() for _ in range(body.pick([1, 0, 2]) or int(not carries))] + body.masked[:1]
 

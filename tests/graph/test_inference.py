@@ -6,7 +6,16 @@ from onnxloop.passes.prepare import prepare
 from onnxloop.passes.rewriting import Context
 from support import STEPS, loop, normal, optimized, parse
 
-CONSTANTS = {"zero": [0], "one": [1], "minus": [-1], "k0": 0, "k2": 2, "rows": [-1, 2], "scales": np.float32([1, 2])}
+CONSTANTS = {
+    "two": [2],
+    "zero": [0],
+    "one": [1],
+    "minus": [-1],
+    "k0": 0,
+    "k2": 2,
+    "rows": [-1, 2],
+    "scales": np.float32([1, 2]),
+}
 
 
 def shapes(model):
@@ -22,6 +31,8 @@ def shapes(model):
         ("y = Reshape(x, rows)", ("3*N", "2")),
         ("s = Shape(x) t = Add(s, one) y = ConstantOfShape(t)", ("N + 1", "7")),
         ("s = Shape(x) n = Gather(s, k0) m = Mul(n, k2) y = Range(k0, m, k2)", ("N",)),
+        ("n = ArgMax(scales) s = Concat<axis=0>(n, two) y = Reshape(x, s)", ("3*N", "2")),
+        ("n = ArgMax(scales) s = Concat<axis=0>(n, minus) y = Reshape(x, s)", ("?", "?")),
         ("y = Resize(x, , scales)", ("N", "?")),
         ("t = Transpose(x) s = Shape(t) y = Resize(x, , , s)", ("6", "N")),
         ("y = Hardmax(x)", ("N", "6")),
@@ -37,6 +48,28 @@ def test_a_counted_loop_keeps_shapes_and_knows_its_length():
     states = ["float[] h = x -> h2 -> y", "float[] h -> ys"]
     model = loop("(float[N,6] x) => (float[] y, float[] ys)", states, "h2 = Sin(h)", before="n = Size(x)")
     assert shapes(model) == [("N", "6"), ("6*N", "N", "6")]
+
+
+def test_a_split_into_many_parts_keeps_its_shapes():
+    parts = ", ".join(f"p{k}" for k in range(20))
+    model = parse(f"g (float[N,40] x) => (float[] p19) {{ {parts} = Split<axis=1>(x, sizes) }}", sizes=[2] * 20)
+    assert shapes(model) == [("N", "2")]
+
+
+@pytest.mark.parametrize(
+    ("step", "rows"),
+    [
+        ("h2 = Concat<axis=0>(h, x)", "6*N*N + N"),
+        ("t = Sin(h) r = Gather(h, zero) h2 = Concat<axis=0>(r, t)", "7*N"),
+        ("h2 = Concat<axis=0>(h, h)", "?"),
+        ("e = Unsqueeze(i, zero) r = Slice(x, zero, e) h2 = Concat<axis=0>(h, r)", "?"),
+        ("h2 = Slice(h, zero, minus)", "?"),
+    ],
+)
+def test_a_state_has_a_known_size_if_each_step_adds_the_same(step, rows):
+    states = ["float[] h = x -> h2 -> y"]
+    model = loop("(float[N,6] x) => (float[] y)", states, step, before="n = Size(x)", **CONSTANTS)
+    assert shapes(model) == [(rows, "6")]
 
 
 def test_an_early_exit_hides_the_length():

@@ -19,6 +19,8 @@ from onnxloop.graph.symbolic import (
     modulo,
     stride_of,
     substitute,
+    symbols,
+    upper_bound,
     within,
 )
 
@@ -60,6 +62,20 @@ def test_arithmetic_and_proofs_are_sound(a, b):
     low, high = interval(a[0])
     assert low <= min(a[1]) and max(a[1]) <= high
     assert not at_most(a[0], b[0]) or all(map(operator.le, a[1], b[1]))
+
+
+@settings(max_examples=400, derandomize=True, deadline=None)
+@given(expressions)
+def test_an_upper_bound_holds_at_every_step(a):
+    if (bound := upper_bound(a[0], {STEP: n - 1})) is not None:
+        assert STEP not in symbols(bound)
+        assert all(map(operator.le, a[1], values(bound)))
+
+
+def test_an_upper_bound_is_taken_where_each_term_is_largest():
+    assert upper_bound(m * i + m, {STEP: n - 1}) == m * n
+    assert upper_bound(n - i, {STEP: n - 1}) == n
+    assert upper_bound(minimum(i + 1, 4), {STEP: n - 1}) == minimum(n, 4)
 
 
 def test_equal_polynomials_are_equal():

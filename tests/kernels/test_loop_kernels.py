@@ -155,14 +155,3 @@ def test_a_step_that_cannot_be_a_kernel_names_the_node_and_fuses_the_rest(tmp_pa
     result = compiled(model, feeds(6)[:3], tmp_path, whole=False)
     assert sum(count for op, count in operators(result).items() if op.startswith("kernel_")) == 2
     assert any("Hardmax" in entry.node and entry.loop for entry in programs_of(model)[1].entries if not entry.done)
-
-
-def test_a_state_that_grows_stays_a_loop():
-    model = parse(
-        """g (float[1] x, int64 n) => (float[N] last) {
-            last = Loop(n, , x) <body = b (int64 i, bool go, float[1] h) => (bool more, next) {
-                s = Sin(h) next = Concat<axis=0>(h, s) more = Identity(go) }> }"""
-    )
-    programs, journal = programs_of(model)
-    assert not programs
-    assert any("may change from step to step" in e.detail for e in journal.entries if e.rewrite == "kernels")

@@ -15,7 +15,7 @@ from onnxloop.graph.ir import Graph, Node, Value
 from onnxloop.graph.loop import Loop
 from onnxloop.graph.order import sort_nodes
 from onnxloop.ops.builder import Builder
-from onnxloop.ops.infer import infer
+from onnxloop.ops.infer import infer, joined_shape, record
 from onnxloop.passes.rewriting import after, settle
 
 Sweep = Callable[[Sequence[Node], Iterable[tuple[Value, Value]], Builder], Parts]
@@ -40,6 +40,9 @@ def reverse_loop(
             seeds.append((row, seed := backward.add_slice(build.flip(given[rows]))))
             sums.stored[seed] = given[rows]
     infer(backward)
+    for carry, state in zip(carries, states, strict=True):  # so far they seem to keep their first shape
+        if not forward.keeps_shape(carry):
+            record(state.current, state.current.dtype, joined_shape(state.current.shape, carry.next.shape))
     captured = [value for value in forward.body.captures() if value in path]
     parts = sweep(forward.body.live_nodes(), seeds, inside)
 

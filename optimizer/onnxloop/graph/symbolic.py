@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any
 
 Interval = tuple[float, float]
@@ -262,6 +262,42 @@ def minimum(a: Dim, b: Dim) -> Dim:
 
 def maximum(a: Dim, b: Dim) -> Dim:
     return b if at_most(a, b) else a if at_most(b, a) else Call("max", sorted((a, b), key=key_of)).dim
+
+
+def upper_bound(dim: Dim, largest: Mapping[Symbol, Dim]) -> Dim | None:
+    """One that is free of the symbols in `largest`, each of which lies between 0 and its entry there."""
+    return ends[1] if (ends := _ends(dim, largest)) else None
+
+
+def _ends(dim: Dim, largest: Mapping[Symbol, Dim]) -> tuple[Dim, Dim] | None:
+    if symbols(dim).isdisjoint(largest):
+        return dim, dim
+    low: Dim = 0
+    high: Dim = 0
+    for atoms, coefficient in terms_of(dim).items():
+        factors = [ends for atom in atoms if (ends := _atom_ends(atom, largest))]
+        least, most = (product(ends[side] for ends in factors) * coefficient for side in (0, 1))
+        monotonic = len(atoms) == 1 or least == most or all(at_most(0, ends[0]) for ends in factors)
+        if len(factors) < len(atoms) or not monotonic:
+            return None
+        low, high = (low + least, high + most) if coefficient > 0 else (low + most, high + least)
+    return low, high
+
+
+def _atom_ends(atom: Atom, largest: Mapping[Symbol, Dim]) -> tuple[Dim, Dim] | None:
+    if atom.symbols.isdisjoint(largest):
+        return atom.dim, atom.dim
+    if not isinstance(atom, Call):
+        return (0, largest[atom]) if isinstance(atom, Symbol) else None
+    arguments = [ends for argument in atom.arguments if (ends := _ends(argument, largest))]
+    if len(arguments) < len(atom.arguments):
+        return None
+    lows, highs = zip(*arguments, strict=True)
+    if atom.function == "broadcast":
+        return reduce(minimum, lows), reduce(maximum, highs)
+    if atom.function == "floordiv" and lows[1] != highs[1]:
+        return minimum(lows[0], 0), maximum(highs[0], 0)
+    return atom.applied(lows), atom.applied(highs)
 
 
 def broadcast(*dims: Dim) -> Dim:

@@ -14,9 +14,9 @@ import numpy as np
 
 from onnxloop.graph import scalar
 from onnxloop.graph.scalar import TRUE, Expr
-from onnxloop.graph.symbolic import TYPICAL_SIZE, Dim, Shape, Symbol, estimate, product, stride_of, symbols
+from onnxloop.graph.symbolic import TYPICAL_SIZE, Dim, Shape, Symbol, estimate, product, stride_of, symbols, upper_bound
 
-CAPACITY = Symbol("capacity")  # how many steps the stacked outputs of a loop with an early exit can hold
+CAPACITY = Symbol("capacity")  # for how many steps there is room, where the inputs do not tell how many there will be
 NEEDS_CAPACITY = "+"  # see kernel.h
 
 
@@ -32,7 +32,11 @@ class Role(Enum):
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """Dense, in row-major order. `hint` never holds a name from the model."""
+    """Dense, in row-major order. `hint` never holds a name from the model.
+
+    The shape is its capacity, and the axes of the nests tell how much of it is in use. Only until `fuse` ends is a
+    temporary's shape its extent, which may change from step to step.
+    """
 
     hint: str
     dtype: np.dtype
@@ -187,7 +191,8 @@ class Statement:
     @cached_property
     def symbols(self) -> frozenset[Symbol]:
         """Those that it needs from outside."""
-        used = symbols(*self.sizes, *(size for buffer in self.buffers for size in buffer.shape))
+        own = map(buffer_of, (*self.stores, *self.loads))
+        used = symbols(*self.sizes, *(size for buffer in own for size in buffer.shape))
         parts: list[Any] = [*self.exprs, *self.stores, *(inner for body in self.bodies for inner in body)]
         bound = [symbol for body in self.bodies for inner in body for symbol in inner.defines]
         return used.union(*(part.symbols for part in parts)).difference(self.binds, bound)
@@ -279,6 +284,19 @@ class Let(Statement):
 
     value: Expr
     _exprs = ("value",)
+
+
+@dataclass(frozen=True, eq=False)
+class Bind(Statement):
+    """Gives a size the value that `value` has here, for the rest of the block."""
+
+    size: Symbol
+    value: Expr
+    _exprs = ("value",)
+
+    @property
+    def defines(self) -> tuple[Symbol, ...]:
+        return (self.size,)
 
 
 @dataclass(frozen=True, eq=False)
@@ -394,6 +412,7 @@ class Program:
     sizes: dict[Symbol, tuple[int, int | None]]  # the input and its axis; None stands for its only element
     body: Block
     setup: Block = field(default=())  # fills the packed weights
+    largest: Mapping[Symbol, Dim] = field(default_factory=dict)  # bounds on the sizes that change while it runs
 
 
 @cache
@@ -423,6 +442,14 @@ def with_nests(block: Block, change: Callable[[Nest], Statement]) -> Block:
     )
 
 
+def has_growing_axes(steps: While) -> bool:
+    """Whether the extent of something in its body changes from step to step."""
+    inside = list(walk(steps.body))
+    reductions = (expr for s in inside for expr in scalar.walk(*s.exprs) if expr.op == "reduce")
+    extents = symbols(*(size for s in inside for size in s.sizes), *(r.dims[0] for r in reductions))
+    return not extents.isdisjoint([steps.counter, *(symbol for s in inside for symbol in s.defines)])
+
+
 def entry_checks(block: Block) -> Block:
     """The checks of sizes that lead a block. They run before any memory is set aside."""
     return tuple(takewhile(lambda statement: isinstance(statement, Check) and not statement.loads, block))
@@ -444,6 +471,14 @@ def depends(later: Statement, earlier: Statement) -> bool:
         or (earlier.checks and (later.looks_up or not earlier.buffers))
         or any(symbol in later.symbols for symbol in earlier.defines)
     )
+
+
+def at_capacity(buffer: Buffer, largest: Mapping[Symbol, Dim]) -> Buffer:
+    """With room for the most that it will hold."""
+    if not buffer.is_scratch or symbols(*buffer.shape).isdisjoint(largest):
+        return buffer
+    shape: Any = tuple(upper_bound(size, largest) for size in buffer.shape)
+    return replace(buffer, shape=shape)
 
 
 def redirect(block: Iterable[Statement], moves: Mapping[Buffer, Callable[[Shape], Expr]]) -> Block:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Sequence
+from operator import sub
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,10 @@ import onnx
 
 from onnxloop.graph import scalar
 from onnxloop.graph.ir import CONTENT_LIMIT, SEQUENCE, TENSOR, Constant, Graph, Node, Value
-from onnxloop.graph.loop import UNLIMITED, Loop
+from onnxloop.graph.loop import UNLIMITED, Carry, Loop
 from onnxloop.graph.save import make_attribute
 from onnxloop.graph.scalar import INT32, INT64, Expr
-from onnxloop.graph.symbolic import Dim, Symbol, maximum, product
+from onnxloop.graph.symbolic import Dim, Symbol, at_most, maximum, product
 from onnxloop.ops.elements import KnownElements, has_plain_facts
 from onnxloop.ops.table import PartialShape, UnknownError, operator_of
 
@@ -230,8 +231,29 @@ def _scalar(dim: Dim) -> np.ndarray:
     return np.full((), scalar.index(dim), object)
 
 
+def _grown(carry: Carry, growth: PartialShape | None, steps: Dim) -> PartialShape | None:
+    if growth is None:
+        return None
+    pairs = zip(carry.initial.shape, growth, strict=True)
+    return tuple(None if added is None else size + added * steps for size, added in pairs)
+
+
+def _growth(loop: Loop, carry: Carry, assumed: PartialShape | None) -> PartialShape | None:
+    """What a step adds to each axis, as far as that can still be assumed."""
+    if assumed is None or carry.next.shape is None or carry.next.rank != len(assumed):
+        return None
+
+    def revised(old: Dim | None, added: Dim) -> Dim | None:
+        return added if old == added or (old == 0 and at_most(0, added) and not loop.body.varies(added)) else None
+
+    return tuple(map(revised, assumed, map(sub, carry.next.shape, carry.current.shape)))
+
+
 def _infer_loop(loop: Loop) -> None:
-    """Assume that each carry keeps its first shape, and give up the sizes that do not, until nothing changes."""
+    """Assume that each size of a carry stays as it is, else that every step adds as much as the first, else nothing.
+
+    What is still assumed when nothing changes any more holds by induction over the steps.
+    """
     limit = loop.limit.item
     bound = None if limit == UNLIMITED else limit
     if loop.step_symbol.limit != bound:  # a new symbol, since proofs about the old one are cached
@@ -240,19 +262,20 @@ def _infer_loop(loop: Loop) -> None:
     for source, element in loop.slices:
         record(element, source.dtype, source.shape and source.shape[1:])
     carries = loop.carries
-    shapes: list[PartialShape | None] = [carry.initial.shape for carry in carries]
+    growths: list[PartialShape | None] = [c.initial.shape and (0,) * c.initial.rank for c in carries]
     while True:
-        for carry, shape in zip(carries, shapes, strict=True):
+        for carry, growth in zip(carries, growths, strict=True):
+            shape = _grown(carry, growth, loop.step_symbol.dim)
             record(carry.current, carry.initial.dtype, shape, kind=carry.initial.type)
         infer_graph(loop.body)
-        kept = [joined_shape(shape, carry.next.shape) for carry, shape in zip(carries, shapes, strict=True)]
-        if kept == shapes:
+        kept = [_growth(loop, carry, growth) for carry, growth in zip(carries, growths, strict=True)]
+        if kept == growths:
             break
-        shapes = kept
+        growths = kept
     trips = maximum(limit, 0) if loop.counted and limit is not None else loop.count_symbol.dim
     record(loop.count, INT64, (), _scalar(trips))
-    for carry, shape in zip(carries, shapes, strict=True):
-        record(carry.final, carry.current.dtype, shape, kind=carry.current.type)
+    for carry, growth in zip(carries, growths, strict=True):
+        record(carry.final, carry.current.dtype, _grown(carry, growth, trips), kind=carry.current.type)
     for element, stacked in loop.stacks:
         shape = _seen_from_outside(loop.body, element)
         record(stacked, element.dtype, None if shape is None else (trips, *shape))

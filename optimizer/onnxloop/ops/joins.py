@@ -79,12 +79,16 @@ class Concat(OnFirstInput):
     def batch(self, node: Node, build: Emitter, inputs: Sequence[Value], batched: Sequence[bool]) -> Sequence[Value]:
         return super().batch(node, build, build.all_batched(inputs, batched), batched)
 
-    def formula(self, node: Node, tensors: Tensors) -> Sequence[Reader]:
+    def require_alike(self, node: Node, tensors: Tensors) -> None:
         axis, shape = axis_of(node, 0), node.output.shape
         for value in node.inputs:
             counts = minimum(value.shape[axis], 1)  # an input with nothing to add may have any shape
             for size, agreed in zip(replaced(value.shape, axis), replaced(shape, axis), strict=True):
                 require_equal(tensors, size * counts, agreed * counts, "the inputs of a Concat differ in shape")
+
+    def formula(self, node: Node, tensors: Tensors) -> Sequence[Reader]:
+        self.require_alike(node, tensors)
+        axis, shape = axis_of(node, 0), node.output.shape
         return [tensors.join(node.output.dtype, shape, axis, [(v.shape[axis], tensors.read(v)) for v in node.inputs])]
 
     def derivative(self, node: Node, position: int, g: Term) -> Part:

@@ -117,6 +117,8 @@ class Reshape(Reshaping):
             if size == 0 and not node.attrs.get("allowzero") and axis < len(source):
                 size = source[axis]
             shape.append(size if size is not None and (size == -1 or at_most(0, size)) else None)
+        if shape.count(None) == 1 and all(size is None or at_most(1, size) for size in shape):
+            shape[shape.index(None)] = -1  # whatever is asked for there, only one size fits
         if -1 in shape:
             others = product(size for size in shape if size is not None and size != -1)
             rest = exact_quotient(product(source), others)

@@ -152,6 +152,8 @@ def succeeds(rule: Callable[[Node], object], node: Node) -> bool:
 
 
 def known_dims(value: Value) -> list[Dim]:
+    if value.content is None and value.array is not None and value.dtype.kind == "i":  # too long to be followed
+        return [*known_ints(value)]
     if (dims := value.dims) is None:
         raise UnknownError(f"'{value.name}' is only known at run time")
     return dims

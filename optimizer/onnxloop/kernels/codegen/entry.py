@@ -6,9 +6,9 @@ from functools import reduce
 
 import onnx
 
-from onnxloop.graph.symbolic import estimate, product, substitute, symbols
+from onnxloop.graph.symbolic import Dim, estimate, product, substitute, symbols, terms_of
 from onnxloop.kernels.codegen.render import Renderer, c_type
-from onnxloop.kernels.ir import CAPACITY, Block, Buffer, Program, Role, While, buffers_in, entry_checks
+from onnxloop.kernels.ir import CAPACITY, Bind, Block, Buffer, Program, Role, While, buffers_in, entry_checks
 
 ALIGNMENT = 64
 
@@ -38,6 +38,11 @@ def describe(name: str, program: Program, on_host: Iterable[int] = ()) -> str:
 
 def table(variant: str, names: Iterable[str]) -> str:
     return f"const Kernel *const kernels_{variant}[] = {{{''.join(f'&{name}, ' for name in names)}NULL}};\n"
+
+
+def _is_proportional(buffer: Buffer) -> bool:
+    """To the capacity."""
+    return all(sum(CAPACITY in atom.symbols for atom in atoms) == 1 for atoms in terms_of(buffer.bytes))
 
 
 class Host(Renderer):
@@ -94,11 +99,18 @@ class Host(Renderer):
     def _bind_capacity(self, program: Program) -> None:
         """The caller counts in bytes: the steps of one run must not multiply with the width of the next."""
         stacks = [buffer for buffer in buffers_in(program.body) if CAPACITY in symbols(*buffer.shape)]
-        rows = [
-            replace(stack, shape=tuple(substitute(size, {CAPACITY: 1}) for size in stack.shape)) for stack in stacks
-        ]
-        step_bytes = " + ".join(["1.0", *map(self._bytes, rows)])
-        self.known[CAPACITY] = self.define("i64", f"larger(call->capacity / ({step_bytes}), 1)", "capacity")
+
+        def room(steps: Dim) -> str:
+            shaped = (replace(b, shape=tuple(substitute(size, {CAPACITY: steps}) for size in b.shape)) for b in stacks)
+            return " + ".join(["1.0", *map(self._bytes, shaped)])
+
+        if all(map(_is_proportional, stacks)):
+            self.known[CAPACITY] = self.define("i64", f"larger(call->capacity / ({room(1)}), 1)", "capacity")
+            return
+        # States begin with a size of their own, and attention takes the square of theirs, so the steps are searched.
+        self.line(f"i64 {(steps := self.name(CAPACITY, 'capacity'))} = 1;")
+        added = f"({room(2 * CAPACITY.dim)}) - ({room(0)})"
+        self.line(f"while ({steps} < call->capacity / 2 && {added} <= call->capacity) {steps} *= 2;")
 
     def allocate_outputs(self) -> None:
         for buffer, position in list(self.late.items()):
@@ -112,6 +124,12 @@ class Host(Renderer):
 
     def emit_while(self, steps: While) -> None:
         super().emit_while(steps)
+        self.allocate_outputs()
+
+    def emit_bind(self, bind: Bind) -> None:
+        self.line(f"i64 {self.name(bind.size)};")
+        with self.scope():  # what is loaded here may be stored to later
+            self.line(f"{self.known[bind.size]} = {self.scalar(bind.value)};")
         self.allocate_outputs()
 
     def lay_out(self, buffers: Sequence[Buffer]) -> tuple[str, list[str]]:

@@ -24,6 +24,7 @@ from onnxloop.kernels.ir import (
     buffers_in,
     depends,
     extent,
+    has_growing_axes,
     position_of,
     redirect,
     span,
@@ -57,8 +58,8 @@ def slide_windows(block: Block, outside: frozenset[Buffer] = frozenset()) -> Blo
 def _in_tiles(statement: Statement) -> TileLoop | None:
     if isinstance(statement, While):
         counted = not statement.count and statement.condition is TRUE and statement.stop.op == "index"
-        inner = any(isinstance(part, While) and part.count for part in walk(statement.body))
-        return alone(statement, statement.counter, _STEPS) if counted and not inner else None
+        changing = has_growing_axes(statement) or any(part.defines for part in walk(statement.body))
+        return alone(statement, statement.counter, _STEPS) if counted and not changing else None
     return statement if isinstance(statement, TileLoop) and not statement.parallel else None
 
 

@@ -62,11 +62,11 @@ class Builder:
         self.fill(buffer := Buffer("state", dtype, shape, Role.STATE), initial)
         return buffer
 
-    def commit(self, updates: Sequence[tuple[Buffer, Reader]]) -> None:
-        """Give states their next values, all at once."""
-        staged = [self.stage(state.dtype, state.shape, element) for state, element in updates]
-        for (state, _), element in zip(updates, staged, strict=True):
-            self.fill(state, element)
+    def commit(self, updates: Sequence[tuple[Buffer, Shape, Reader]]) -> None:
+        """Give states their next values, of those shapes, all at once."""
+        staged = [self.stage(state.dtype, shape, element) for state, shape, element in updates]
+        for (state, shape, _), element in zip(updates, staged, strict=True):
+            self.copy(shape, state, element)
 
     def read(self, value: Value) -> Reader:
         def element(at: Shape) -> Expr:

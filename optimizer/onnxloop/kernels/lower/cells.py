@@ -94,7 +94,7 @@ class _Cell:
                 lambda at: outputs((self._time(self.step.dim, at[0]), *at)),
                 lambda at: select(self._running(at), results[0](at), 0),
             )
-            builder.commit([(state, self._held(state, result)) for state, result in zip(states, results, strict=True)])
+            builder.commit([(s, s.shape, self._held(s, result)) for s, result in zip(states, results, strict=True)])
         builder.emit(While(self.step, index(self.steps), tuple(body)))
         return [outputs, *map(self._final, states)]
 

@@ -90,7 +90,7 @@ def _form(group: list[Node]) -> tuple[object, ...]:
 
 
 def _all_groups(graph: Graph, context: Context) -> list[list[Node]]:
-    blocked = cache(obstacle)
+    blocked = cache(partial(obstacle, device=context.settings.device))
     in_loop = enclosing_loop(graph) is not None
 
     def fits(node: Node) -> bool:

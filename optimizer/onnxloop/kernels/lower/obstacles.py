@@ -2,16 +2,20 @@
 
 from typing import NamedTuple
 
+from onnxloop.analysis.machine import ANY_CPU
+from onnxloop.graph.branch import is_if
 from onnxloop.graph.ir import TENSOR, Node, is_plain
 from onnxloop.graph.loop import Loop
-from onnxloop.graph.symbolic import symbols
-from onnxloop.kernels.cost import CompileTime
+from onnxloop.graph.symbolic import product, symbols
+from onnxloop.kernels.cost import CompileTime, CostModel
 from onnxloop.kernels.lower import cells
+from onnxloop.kernels.lower.growth import Bounds
 from onnxloop.ops.elements import runtime_checks
 from onnxloop.ops.recurrent import is_cell
 from onnxloop.ops.table import OPERATORS, UnknownError
 
 KERNEL_SECONDS = 23  # the budget for the estimated time to compile one
+_COST = CostModel(ANY_CPU)
 
 
 class Obstacle(NamedTuple):
@@ -19,7 +23,7 @@ class Obstacle(NamedTuple):
     reason: str
 
 
-def obstacle(node: Node) -> Obstacle | None:
+def obstacle(node: Node, device: str = "cpu") -> Obstacle | None:
     """The first node, at any depth, that keeps `node` out of a kernel."""
     inner = sorted(node.walk(), key=lambda part: bool(part.bodies))  # a cause comes before the loop that it unsettles
     if compile_time([node]).seconds > KERNEL_SECONDS:
@@ -27,8 +31,15 @@ def obstacle(node: Node) -> Obstacle | None:
     try:
         for part in inner:
             _require_formula(part)
-        for part in inner:
-            _require_fixed_sizes(part, node)
+        if device == "cpu" and isinstance(part := node, Loop):
+            bounds = Bounds([node])
+            for part in inner:
+                _require_bounded_sizes(part, bounds)
+            if _is_large_decoder(inner):
+                return Obstacle(node, "a state grows, and the weights are too large for the cache")
+        else:
+            for part in inner:
+                _require_fixed_sizes(part, node)
     except UnknownError as error:
         return Obstacle(part, str(error))
     return None
@@ -40,19 +51,32 @@ def _require_formula(node: Node) -> None:
     for value in filter(None, [*node.inputs, *node.outputs, *(v for body in node.bodies for v in body.outputs)]):
         if value.type != TENSOR or value.shape is None or not is_plain(value.dtype):
             raise UnknownError(f"'{value.name}' is not a numeric tensor of known rank")
-    if isinstance(node, Loop):
-        if changing := [carry.current for carry in node.carries if not node.keeps_shape(carry)]:
-            raise UnknownError(f"the shape of '{changing[0].name}' may change from step to step")
-    elif node.bodies and (node.op != "If" or node.domain):
+    if node.bodies and not (isinstance(node, Loop) or is_if(node)):
         raise UnknownError(f"kernels have no {node.op} of this form")
-    elif is_cell(node):
+    if is_cell(node):
         cells.activations(node)
     elif not node.bodies:
         runtime_checks(node)
 
 
+def _require_bounded_sizes(node: Node, bounds: Bounds) -> None:
+    for value in filter(None, node.outputs):
+        bounds.shape(value)
+
+
+def _is_large_decoder(nodes: list[Node]) -> bool:
+    """Its steps wait for their weights, so one kernel would take long to build and save little."""
+    if all(node.keeps_shape(carry) for node in nodes if isinstance(node, Loop) for carry in node.carries):
+        return False
+    operands = {value for node in nodes if node.op in ("Gemm", "MatMul") for value in node.inputs[:2]}
+    sizes = [size for value in operands if isinstance(size := product(value.shape), int)]
+    return _COST.runtime_multiplies_faster(max(sizes, default=0), True) or _COST.comes_from_memory(sum(sizes))
+
+
 def _require_fixed_sizes(node: Node, root: Node) -> None:
     """All memory is set aside before the kernel starts, except for the rows of a loop with an early exit."""
+    if isinstance(node, Loop) and (changing := [c.current for c in node.carries if not node.keeps_shape(c)]):
+        raise UnknownError(f"the shape of '{changing[0].name}' may change from step to step")
     for value in filter(None, node.outputs):
         for symbol in symbols(*value.shape):
             origin = symbol.origin[0]

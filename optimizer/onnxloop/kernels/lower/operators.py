@@ -1,25 +1,29 @@
 """Nodes to a program: one nest for each result, straight from the operators' formulas. Layout operators become
 index arithmetic here; `fuse` joins the rest."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from onnxloop.graph import scalar
+from onnxloop.graph.branch import branches_of
 from onnxloop.graph.ir import Graph, Node, Value
-from onnxloop.graph.loop import UNLIMITED, Loop
-from onnxloop.graph.scalar import BOOL, TRUE, Expr, index, working_type
-from onnxloop.graph.symbolic import Dim, Shape, Symbol, as_atom, estimate, maximum, minimum, product, symbols
+from onnxloop.graph.loop import Carry, Loop
+from onnxloop.graph.scalar import BOOL, INT64, TRUE, Expr, index, working_type
+from onnxloop.graph.symbolic import LARGEST_SIZE, Dim, Shape, Symbol, as_atom, at_most, estimate, product, symbols
 from onnxloop.kernels.ir import (
     CAPACITY,
     NEEDS_CAPACITY,
+    Bind,
     Block,
     Branch,
     Buffer,
     Check,
+    Nest,
     Program,
     Role,
     While,
+    at_capacity,
     buffer_of,
     buffers_in,
     extent,
@@ -28,11 +32,15 @@ from onnxloop.kernels.ir import (
 )
 from onnxloop.kernels.lower import cells
 from onnxloop.kernels.lower.builder import Builder
+from onnxloop.kernels.lower.growth import Bounds, appended, variables
 from onnxloop.kernels.lower.screening import screened
 from onnxloop.kernels.lower.weights import screened_nodes
+from onnxloop.ops.joins import Concat
 from onnxloop.ops.layout import Reshaping, reshaped_position
 from onnxloop.ops.recurrent import is_cell
-from onnxloop.ops.table import Reader, UnknownError, operator_of
+from onnxloop.ops.table import Reader, UnknownError, axis_of, operator_of, replaced
+
+_MOST_STEPS = 2**31  # of a counted loop whose states grow, so that no size wraps around
 
 
 class Lowered(NamedTuple):
@@ -41,7 +49,7 @@ class Lowered(NamedTuple):
 
 
 def lower(nodes: Sequence[Node], results: Sequence[Value], device: str) -> Lowered:
-    lowering = _Lowering()
+    lowering = _Lowering(Bounds(nodes))
     if device == "cpu":
         parts = {part for node in nodes for part in node.walk()}
         lowering.screens = {path[-1]: path[:-1] for path in map(screened_nodes, parts) if path and path[0] in parts}
@@ -57,6 +65,11 @@ def lower(nodes: Sequence[Node], results: Sequence[Value], device: str) -> Lower
 class _Lowering(Builder):
     """Walks nodes, and the bodies of those that have any."""
 
+    def __init__(self, bounds: Bounds):
+        super().__init__()
+        self.bounds = bounds
+        self.prefixes: dict[Value, Buffer] = {}  # the values that lie at the start of a state that grows in place
+
     def node(self, node: Node) -> None:
         readers: Sequence[Reader]
         if path := self.screens.get(node):
@@ -65,6 +78,8 @@ class _Lowering(Builder):
             readers = self._loop(node)
         elif node.bodies:
             readers = self._branch(node)
+        elif node.output in self.prefixes:
+            readers = [self._append(node)]
         else:
             self.hint = node.op.lower()
             readers = cells.formula(node, self) if is_cell(node) else self._operator(node)
@@ -111,45 +126,97 @@ class _Lowering(Builder):
             self.node(node)
         self.hint = "next"
 
+    def _append(self, node: Node) -> Reader:
+        """A Concat whose first input is in place already."""
+        state, axis = self.prefixes[node.output], axis_of(node, 0)
+        Concat().require_alike(node, self)
+        start = node.inputs[0].shape[axis]
+        for value in node.inputs[1:]:
+            axes, at = span(replaced(node.output.shape, axis, value.shape[axis]))
+            if 0 not in value.shape:
+                self.emit(Nest(axes, (state(replaced(at, axis, start + at[axis])),), (self.read(value)(at),), ()))
+            start += value.shape[axis]
+        return state
+
+    def _storage(self, hint: str, role: Role, value: Value, sources: Sequence[Value]) -> Buffer:
+        """For `value`, which is one of `sources` at a time."""
+        fixed = all(source.shape == value.shape for source in sources)
+        return Buffer(hint, value.dtype, value.shape if fixed else self.bounds.shape(*sources), role)
+
+    def _sizes(self, values: Iterable[Value], role: Role) -> dict[tuple[Value, int], Buffer]:
+        """Where the kernel keeps the sizes of `values` that are variables."""
+        return {(value, axis): Buffer("size", INT64, (), role) for value in values for axis in variables(value)}
+
+    def _store_sizes(self, sizes: dict[tuple[Value, int], Buffer], sources: Mapping[Value, Value]) -> None:
+        for (value, axis), buffer in sizes.items():
+            self.emit(Nest((), (buffer(()),), (index(sources[value].shape[axis]),)))
+
     def _branch(self, node: Node) -> list[Reader]:
-        results = [Buffer("chosen", value.dtype, value.shape) for value in node.outputs]
-        blocks = []
-        for graph in node.attrs["then_branch"], node.attrs["else_branch"]:
+        graphs, blocks = branches_of(node), []
+        results = {
+            value: self.prefixes.get(value) or self._storage("chosen", Role.TEMPORARY, value, sources)
+            for value, *sources in zip(node.outputs, *(graph.outputs for graph in graphs), strict=True)
+        }
+        sizes = self._sizes(results, Role.STATE)
+        for graph in graphs:
             with self.block() as block:
                 self._body(graph)
-                for buffer, value in zip(results, graph.outputs, strict=True):
-                    self.fill(buffer, self.read(value))
+                sources = dict(zip(node.outputs, graph.outputs, strict=True))
+                for value, source in sources.items():
+                    if value not in self.prefixes:
+                        self.copy(source.shape, results[value], self.read(source))
+                self._store_sizes(sizes, sources)
             blocks.append(tuple(block))
         self.emit(Branch(self.read(node.inputs[0])((0,) * node.inputs[0].rank), *blocks))
-        return [*results]
+        for (value, axis), size in sizes.items():
+            self.emit(Bind(value.symbol(axis), size(())))
+        return [results[value] for value in node.outputs]
+
+    def _state(self, carry: Carry) -> Buffer:
+        if state := self.prefixes.get(carry.current):  # a loop around this one grows it
+            return state
+        values = appended(carry)
+        state = self._storage("state", Role.STATE, carry.current, [carry.initial, carry.next, *values[1:-1]])
+        self.prefixes |= dict.fromkeys(values, state)
+        self.copy(carry.initial.shape, state, self.read(carry.initial))
+        return state
 
     def _loop(self, loop: Loop) -> list[Reader]:
-        step, limit = loop.step_symbol.dim, loop.limit.item
+        step, limit, carries = loop.step_symbol.dim, loop.limit.item, loop.carries
         assert limit is not None
-        carries = [(carry.current, carry.initial, carry.next) for carry in loop.carries]
-        states = [self.state(current.dtype, current.shape, self.read(initial)) for current, initial, _ in carries]
-        updates: list[tuple[Buffer, Reader]] = []
-        for state, (current, _, following) in zip(states, carries, strict=True):
-            self._define(current, state)
-            updates.append((state, self.read(following)))
-        rows, condition, count = loop.trips, TRUE, None
+        states = [self._state(carry) for carry in carries]
+        updates: list[tuple[Buffer, Shape, Reader]] = []
+        for state, carry in zip(states, carries, strict=True):
+            self._define(carry.current, state)
+            if carry.current not in self.prefixes:
+                updates.append((state, carry.next.shape, self.read(carry.next)))
+        sizes = self._sizes((carry.current for carry in carries), Role.STATE)
+        self._store_sizes(sizes, {carry.current: carry.initial for carry in carries})
+        room, condition, count = self.bounds.steps.get(loop, 0), TRUE, None
         if not loop.counted:
             flag = self.state(BOOL, (), self.read(loop.condition))
-            updates.append((flag, self.read(loop.proceed)))
-            rows, condition, count = CAPACITY.dim, flag(()), loop.count_symbol
-            if limit != UNLIMITED and symbols(limit).isdisjoint(self.data):
-                rows = minimum(maximum(limit, 0), rows)
-        stacks = [Buffer("rows", element.dtype, (rows, *element.shape)) for element, _ in loop.stacks]
+            updates.append((flag, (), self.read(loop.proceed)))
+            condition, count = flag(()), loop.count_symbol
+        elif not all(map(loop.keeps_shape, carries)) and not at_most(loop.trips, LARGEST_SIZE):
+            self.require((), lambda _: index(loop.trips) < _MOST_STEPS, "out of memory")
+        stacks = [Buffer("rows", row.dtype, (room if count else loop.trips, *row.shape)) for row, _ in loop.stacks]
         with self.block() as body:
-            if count and stacks:
-                self.require((), lambda _: index(step) < index(CAPACITY.dim), NEEDS_CAPACITY)
+            if CAPACITY in symbols(room):
+                self.require((), lambda _: index(step) < index(room if not count else CAPACITY.dim), NEEDS_CAPACITY)
+            for (value, axis), size in sizes.items():
+                self.emit(Bind(symbol := value.symbol(axis), size(())))
+                self.emit(Check((), index(symbol.dim) <= index(self.bounds.largest[symbol]), NEEDS_CAPACITY))
             for source, element in loop.slices:
                 self._define(element, partial(_row, self.read(source), step))
             self._body(loop.body)
             for stack, (element, _) in zip(stacks, loop.stacks, strict=True):
                 self.copy(element.shape, partial(_row, stack, step), self.read(element))
             self.commit(updates)
+            self._store_sizes(sizes, {carry.current: carry.next for carry in carries})
         self.emit(While(loop.step_symbol, index(limit if count else loop.trips), tuple(body), condition, count))
+        for carry in carries:
+            for axis, symbol in variables(carry.final).items():
+                self.emit(Bind(symbol, sizes[carry.current, axis](())))
         return [lambda _: index(loop.trips), *states, *stacks]
 
     def finish(self, body: Block, outputs: tuple[Buffer, ...]) -> Lowered:
@@ -157,7 +224,10 @@ class _Lowering(Builder):
         used = buffers_in(body)
         inputs = [value for value, buffer in self.external.items() if buffer in used]
         # No statement writes an empty output, yet its sizes are needed. This comparison cannot be folded away.
-        needs = (Check((), index(size) < index(CAPACITY.dim), "") for buffer in outputs for size in buffer.shape)
+        shapes = [buffer.shape for buffer in outputs] + [at_capacity(b, self.bounds.largest).shape for b in used]
+        if any(None in shape for shape in shapes):
+            raise UnknownError("a size has no bound")
+        needs = (Check((), index(size) < index(CAPACITY.dim), "") for shape in shapes for size in shape)
         whole = Branch(TRUE, (*body, *needs), ())
         sizes: dict[Symbol, tuple[int, int | None]] = {}
         for symbol in sorted(whole.symbols - {CAPACITY}, key=lambda symbol: symbol.key):
@@ -167,7 +237,8 @@ class _Lowering(Builder):
                 raise UnknownError("a size is only known inside the kernel")
             inputs += [] if value in inputs else [value]
             sizes[symbol] = inputs.index(value), axis
-        return Lowered(Program(tuple(map(self.input, inputs)), outputs, sizes, body, tuple(self.setup)), inputs)
+        program = Program(tuple(map(self.input, inputs)), outputs, sizes, body, tuple(self.setup), self.bounds.largest)
+        return Lowered(program, inputs)
 
 
 def _only_repeats_rows(element: Expr, axes: Sequence[Symbol]) -> bool:

@@ -105,6 +105,8 @@ def _forwarding(
 
     touching = [index for index, statement in enumerate(block) if source in statement.buffers]
     first, last = touching[0], touching[-1]
+    if any(symbol in copy.symbols for statement in block[first:position] for symbol in statement.defines):
+        return None  # the place is not known yet
     changed = redirect(block, {source: moved})
     if destination.role is Role.STATE or destination in rewritten:  # both values must never be needed at once
         if any(destination in statement.buffers for statement in block[first + 1 : position]):

@@ -1,10 +1,12 @@
 """Fewer nests and fewer buffers: compute values where they are used, and store them where they end up."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 
 from onnxloop.graph import scalar
 from onnxloop.graph.scalar import TRUE, Expr
+from onnxloop.graph.symbolic import Dim, Symbol
 from onnxloop.kernels.ir import (
     Block,
     Buffer,
@@ -13,8 +15,10 @@ from onnxloop.kernels.ir import (
     Program,
     Role,
     Statement,
-    While,
+    at_capacity,
     buffer_of,
+    buffers_in,
+    redirect,
     walk,
 )
 from onnxloop.kernels.trace import UNTRACED, Trace
@@ -22,6 +26,7 @@ from onnxloop.kernels.transforms.forward import forward, join_halves, updated_bu
 from onnxloop.kernels.transforms.fusible import count_writers
 from onnxloop.kernels.transforms.inline import inline
 from onnxloop.kernels.transforms.merge import are_siblings, merge, share_a_buffer
+from onnxloop.kernels.transforms.operands import copy_operands
 
 
 def fuse(program: Program, trace: Trace = UNTRACED) -> Program:
@@ -38,7 +43,12 @@ def fuse(program: Program, trace: Trace = UNTRACED) -> Program:
             forward_copies=lambda body: _live(forward(body, count_writers(body), updated_buffers(body))),
             merge_nests=lambda body: _live(merge(body, share_a_buffer)),
         )
-    return program
+    return trace.run(program, copy_operands=copy_operands, reserve=partial(_reserve, largest=program.largest))
+
+
+def _reserve(body: Block, largest: Mapping[Symbol, Dim]) -> Block:
+    """Last, since fusion tells by a buffer's extent that a nest covers it."""
+    return redirect(body, {old: new for old in buffers_in(body) if (new := at_capacity(old, largest)) is not old})
 
 
 def _live(body: Block) -> Block:
@@ -78,7 +88,7 @@ def _storing(nest: Nest, pairs: list[tuple[Expr, Expr]]) -> Nest:
 
 def _checks_first(block: Block) -> Block:
     """Checks of sizes guard everything, so they lead their block, each once."""
-    counts = {statement.count for statement in block if isinstance(statement, While)}
-    early = [s for s in block if isinstance(s, Check) and not s.loads and counts.isdisjoint(s.symbols)]
+    late = {symbol for statement in block for symbol in statement.defines}
+    early = [s for s in block if isinstance(s, Check) and not s.loads and late.isdisjoint(s.symbols)]
     rest = (statement.with_bodies(_checks_first) for statement in block if statement not in early)
     return (*{(check.axes, check.holds): check for check in early}.values(), *rest)

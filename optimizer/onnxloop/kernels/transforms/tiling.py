@@ -14,7 +14,7 @@ from functools import partial
 from typing import NamedTuple
 
 from onnxloop.graph.scalar import Expr, index
-from onnxloop.graph.symbolic import Dim, Shape, Symbol, ceildiv, exact_quotient
+from onnxloop.graph.symbolic import Dim, Shape, Symbol, ceildiv, exact_quotient, symbols
 from onnxloop.kernels.ir import (
     Block,
     Buffer,
@@ -30,6 +30,7 @@ from onnxloop.kernels.ir import (
     buffers_in,
     depends,
     extent,
+    has_growing_axes,
     position_of,
     redirect,
     walk,
@@ -72,11 +73,9 @@ def tile(
     def inner(statement: Statement) -> Statement:
         if isinstance(statement, TileLoop):
             return statement.with_bodies(lambda body: tile(body, choose, shared, (*around, statement)))
-        return (
-            statement
-            if isinstance(statement, While)
-            else statement.with_bodies(lambda body: tile(body, choose, shared, around))
-        )
+        if isinstance(statement, While) and not has_growing_axes(statement):  # only such steps get long
+            return statement
+        return statement.with_bodies(lambda body: tile(body, choose, shared, around))
 
     return tuple(map(inner, block))
 
@@ -171,7 +170,11 @@ def _around(block: Block, members: Sequence[Statement]) -> tuple[list[Statement]
 
 def _align(members: Sequence[Statement], tiling: Tiling) -> _Alignment | None:
     """Follow the axis through the buffers that the statements hand to each other."""
-    if any(isinstance(s, TileLoop) or (isinstance(s, While) and s.count) for s in walk(members)):
+    if any(isinstance(s, TileLoop) or s.defines for s in walk(members)):
+        return None
+    if not symbols(_total(tiling)) <= tiling.statement.symbols:  # it changes from step to step
+        return None
+    if not tiling.parallel and any(isinstance(s, While) and has_growing_axes(s) for s in members):
         return None
     written = {buffer for member in members for buffer in member.writes}
     if tiling.parallel:
@@ -204,7 +207,9 @@ def _align(members: Sequence[Statement], tiling: Tiling) -> _Alignment | None:
             found.repeated.update(map(buffer_of, unit.stores))
         elif unit not in found.axes or any(b in tracked and b not in found.dims for b in map(buffer_of, unit.stores)):
             return None
-    return found if tiling.parallel or tracked <= found.dims.keys() else None
+    if tiling.parallel:  # what each tile writes a part of, no other tile may read
+        tracked &= {buffer_of(target) for unit in found.axes for target in unit.stores}
+    return found if tracked <= found.dims.keys() else None
 
 
 def _tileable(unit: Statement, tiling: Tiling) -> list[Symbol]:
