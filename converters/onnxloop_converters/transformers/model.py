@@ -13,6 +13,7 @@ from onnxloop.driver.stepping import States, Step, filled_like, iterate
 from onnxloop.errors import OnnxloopError
 from onnxloop.graph.ir import Graph, Value, constant
 from onnxloop.graph.load import Model
+from onnxloop.graph.symbolic import temporary_graphs
 from onnxloop.io.files import Source
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.infer import declare_inputs, same_named_axes
@@ -36,7 +37,8 @@ from onnxloop_converters.transformers.weights import share_weights
 
 
 def convert_export(export: Export, pins: dict[str, Any], shapes: Shapes) -> Source:
-    source = _converted(export, read_settings(export.config, pins), pins, shapes)
+    with temporary_graphs():
+        source = _converted(export, read_settings(export.config, pins), pins, shapes)
     gc.collect()  # graphs are cyclic, and these hold all the weights of the export
     return source
 

@@ -1,5 +1,6 @@
 """Rewrite a model under the check: a rewrite that raises, changes results or costs speed is found and left out."""
 
+import gc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -9,6 +10,8 @@ from onnx import ModelProto
 
 from onnxloop.errors import OnnxloopError, one_line
 from onnxloop.graph.protos import fits_one_file
+from onnxloop.graph.symbolic import temporary_graphs
+from onnxloop.io.external import hollow, is_large
 from onnxloop.io.limits import require_readable
 from onnxloop.kernels.build.targets import host_target
 from onnxloop.passes.journal import ONE_KERNEL, Journal, Settings
@@ -143,8 +146,11 @@ class Rewriter:
         return replace(attempt, slowdown=self._slowdowns[key])
 
     def _build(self, settings: Settings, journal: Journal) -> Build:
-        build = self._builder(self._original, settings, journal)
+        with temporary_graphs():
+            build = self._builder(self._original, settings, journal)
         require_readable(build.model)
+        if is_large(build.model):  # the graphs of the passes are cyclic, and hold a copy of the weights
+            gc.collect()
         return build
 
     def _attempt(self, settings: Settings, checker: Checker) -> Attempt:
@@ -215,7 +221,7 @@ def _discard(attempt: Attempt, checker: Checker) -> None:
 
 def _flaw(model: ModelProto, strictly: bool = False) -> str:
     try:
-        if fits_one_file(model):
+        if fits_one_file(model := hollow(model) if is_large(model) else model):
             onnx.checker.check_model(model, full_check=strictly)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
         return one_line(error)

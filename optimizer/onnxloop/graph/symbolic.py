@@ -4,8 +4,15 @@ from __future__ import annotations
 
 import itertools
 import math
+<<<<<<< HEAD
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache, reduce
+=======
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import lru_cache
+>>>>>>> 8603ff0 (Let go of the passes' copies of a large model's weights)
 from typing import Any
 
 Interval = tuple[float, float]
@@ -13,6 +20,22 @@ Interval = tuple[float, float]
 LARGEST_SIZE = 2**48  # no axis is longer, so a Slice that ends at INT64_MAX takes all of it
 TYPICAL_SIZE = 64  # what cost estimates assume of a size that is only known at run time
 _serials = itertools.count()
+_made: ContextVar[list[Symbol] | None] = ContextVar("made", default=None)
+
+
+@contextmanager
+def temporary_graphs() -> Iterator[None]:
+    """The graphs that are made inside can be collected afterwards, with their weights, and must not be used.
+
+    A symbol holds its graph. Caches hold symbols, and so do arrays of objects, into which the collector cannot see.
+    """
+    token = _made.set(made := list[Symbol]())
+    try:
+        yield
+    finally:
+        _made.reset(token)
+        for symbol in made:
+            symbol.origin = None
 
 
 class Atom:
@@ -49,6 +72,8 @@ class Symbol(Atom):
         self.name, self.origin, self.limit, self.span = name, origin, limit, span
         self.key = f"s{next(_serials):012}"
         self.symbols = frozenset([self])
+        if origin and (made := _made.get()) is not None:
+            made.append(self)
 
     def interval(self, largest: int) -> Interval:
         if self.span:

@@ -53,6 +53,18 @@ def is_large(model: ModelProto) -> bool:
     return weight_bytes(model) > _LARGE_BYTES
 
 
+def hollow(model: ModelProto) -> ModelProto:
+    """The model without the data of its main graph's weights, in a form that onnx.checker takes."""
+    shell = _without_weights(model)
+    for tensor in model.graph.initializer:
+        if (size := len(tensor.raw_data)) < SMALLEST_EXTERNAL_BYTES:
+            shell.graph.initializer.append(tensor)
+        else:
+            stub = shell.graph.initializer.add(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
+            _refer(stub, _ELSEWHERE, 0, size)
+    return shell
+
+
 def in_memory(model: ModelProto) -> ModelProto:
     """The model with no reference to any file."""
     model = copy_of(model) if on_disk(model) else model
