@@ -4,15 +4,10 @@ from __future__ import annotations
 
 import itertools
 import math
-<<<<<<< HEAD
-from collections.abc import Callable, Iterable, Mapping
-from functools import lru_cache, reduce
-=======
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import lru_cache
->>>>>>> 8603ff0 (Let go of the passes' copies of a large model's weights)
+from functools import lru_cache, reduce
 from typing import Any
 
 Interval = tuple[float, float]

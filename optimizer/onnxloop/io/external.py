@@ -61,7 +61,7 @@ def hollow(model: ModelProto) -> ModelProto:
             shell.graph.initializer.append(tensor)
         else:
             stub = shell.graph.initializer.add(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
-            _refer(stub, _ELSEWHERE, 0, size)
+            _refer(stub, ELSEWHERE, 0, size)
     return shell
 
 
