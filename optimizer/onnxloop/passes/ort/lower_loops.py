@@ -84,6 +84,7 @@ def _prepare(loop: Loop, device: str) -> None:
 def _count_on_device(loop: Loop) -> None:
     """Readers on the device take the step from a carry."""
     on_host = [node for node in loop.index.outputs if loop.index in map(node.input, HOST_INPUTS.get(node.op, ()))]
+    on_host += [node for node in loop.index.outputs if node.op == "Marker"]  # a kernel reads it as a size
     if len(on_host) < len(loop.index.users):
         counter = loop.add_carry(constant(0), "step")
         record(counter.current, INT64, ())
