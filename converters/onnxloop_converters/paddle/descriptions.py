@@ -3,9 +3,9 @@
 from typing import Any
 
 from onnxloop.ops.table import UnknownError
-from onnxloop_converters.blocks.messages import declare
 from onnxloop_converters.paddle.branches import join_branches
 from onnxloop_converters.paddle.program import DEEPEST, DTYPES, Block, Op, Program, Slots, Variable, control
+from onnxloop_converters.toolkit.messages import declare
 
 MESSAGES = declare(
     {

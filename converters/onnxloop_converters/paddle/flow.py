@@ -9,10 +9,10 @@ from onnxloop.graph.ir import Constant, Value
 from onnxloop.graph.symbolic import Shape
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.table import UnknownError
-from onnxloop_converters.blocks.arrays import TensorArray
-from onnxloop_converters.blocks.control import State, branch, while_loop
 from onnxloop_converters.paddle.program import Block, Op
 from onnxloop_converters.paddle.scope import TABLE, Scope
+from onnxloop_converters.toolkit.arrays import TensorArray
+from onnxloop_converters.toolkit.control import State, branch, while_loop
 
 _UNDEFINED = 1.77113e27  # what Paddle puts into a variable that is not assigned yet
 

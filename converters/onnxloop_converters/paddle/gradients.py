@@ -14,11 +14,11 @@ from onnxloop.graph.order import descendants, sort_nodes
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.infer import infer
 from onnxloop.ops.table import UnknownError, is_pure
-from onnxloop_converters.blocks.control import scan
-from onnxloop_converters.blocks.tensors import shape_of, with_shape
 from onnxloop_converters.paddle.program import EMPTY, GRAD, Op
 from onnxloop_converters.paddle.recurrent import loop_of, state_names
 from onnxloop_converters.paddle.scope import TABLE, Scope, Trace
+from onnxloop_converters.toolkit.control import scan
+from onnxloop_converters.toolkit.tensors import shape_of, with_shape
 
 _VIEWS = ("Reshape", "Squeeze", "Unsqueeze", "Transpose")
 

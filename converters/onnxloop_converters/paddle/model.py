@@ -13,8 +13,6 @@ from onnxloop.graph.ir import Constant, Value
 from onnxloop.graph.symbolic import Call, Dim, Symbol, as_atom
 from onnxloop.io.files import read_bytes
 from onnxloop.ops.table import UnknownError
-from onnxloop_converters.blocks.model import finish, start
-from onnxloop_converters.blocks.table import blaming
 from onnxloop_converters.paddle import flow, gradients, operators, recurrent  # noqa: F401  (they fill the table)
 from onnxloop_converters.paddle.descriptions import read_description
 from onnxloop_converters.paddle.operators.reductions import REFINEMENTS
@@ -24,6 +22,8 @@ from onnxloop_converters.paddle.pir import read_pir
 from onnxloop_converters.paddle.program import GRAD, Op, Program
 from onnxloop_converters.paddle.reach import cut
 from onnxloop_converters.paddle.scope import TABLE, Scope, Translation, table_key
+from onnxloop_converters.toolkit.model import finish, start
+from onnxloop_converters.toolkit.table import blaming
 
 _MOST_LISTED = 8
 

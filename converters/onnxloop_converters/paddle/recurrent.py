@@ -5,10 +5,10 @@ from onnxloop.graph.loop import Loop
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.infer import record
 from onnxloop.ops.table import PartialShape, UnknownError
-from onnxloop_converters.blocks.control import scan
-from onnxloop_converters.blocks.tensors import shape_of
 from onnxloop_converters.paddle.program import Op
 from onnxloop_converters.paddle.scope import TABLE, Scope, Trace
+from onnxloop_converters.toolkit.control import scan
+from onnxloop_converters.toolkit.tensors import shape_of
 
 
 def state_names(op: Op) -> tuple[list[str], list[str]]:

@@ -11,9 +11,9 @@ from onnxloop.graph.ir import Node, Value
 from onnxloop.graph.symbolic import Dim
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.table import PartialShape, UnknownError
-from onnxloop_converters.blocks.control import State
-from onnxloop_converters.blocks.table import Table, blaming
 from onnxloop_converters.paddle.program import GRAD, Block, Op, Variable
+from onnxloop_converters.toolkit.control import State
+from onnxloop_converters.toolkit.table import Table, blaming
 
 # Each entry is `translate(scope, op)`, and sets the variables that the op writes.
 TABLE = Table("Paddle")

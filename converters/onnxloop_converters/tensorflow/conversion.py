@@ -11,8 +11,6 @@ from onnxloop.errors import OnnxloopError
 from onnxloop.graph.ir import Constant, Graph, Node, Value
 from onnxloop.io.limits import MOST_DEPTH, TOO_DEEP
 from onnxloop.passes.frames import FRAME_OPS, REF_OPS
-from onnxloop_converters.blocks import model
-from onnxloop_converters.blocks.table import blaming
 from onnxloop_converters.tensorflow.dropout import DROPOUT, mark_dropout
 from onnxloop_converters.tensorflow.formats import Stored
 from onnxloop_converters.tensorflow.handles import ADD_ROWS, HANDLE_OPS, thread_handles
@@ -22,6 +20,8 @@ from onnxloop_converters.tensorflow.operators import TABLE
 from onnxloop_converters.tensorflow.reading import PLACEHOLDERS, Program, read_program
 from onnxloop_converters.tensorflow.tidying import capture_invariants, needed_values, number_in, take_known_branches
 from onnxloop_converters.tensorflow.translation import STORED, Translator
+from onnxloop_converters.toolkit import model
+from onnxloop_converters.toolkit.table import blaming
 
 _STRUCTURAL = (*FRAME_OPS, *REF_OPS, "_SwitchN", *CALLS, *WHILES, *IFS, *CASES, *FORWARDED, *HANDLE_OPS, *STORED)
 _DROPPED = ("Assert", "ControlTrigger", "NoOp")  # no output reads them

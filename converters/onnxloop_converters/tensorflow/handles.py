@@ -9,7 +9,7 @@ from onnxloop.graph.ir import Graph, Node, Value, constant
 from onnxloop.graph.loop import Loop
 from onnxloop.ops.table import UnknownError
 from onnxloop.passes.frames.order import DATAFLOW_DOMAIN
-from onnxloop_converters.blocks.table import blaming
+from onnxloop_converters.toolkit.table import blaming
 
 HANDLE_OPS = ("StackV2", "StackPushV2", "StackPopV2", "TensorArrayGradV3")
 ADD_ROWS = "_AddRows"  # to a list, at some positions

@@ -11,11 +11,11 @@ from onnxloop.graph.ir import Node, Value
 from onnxloop.graph.loop import Loop
 from onnxloop.graph.symbolic import Dim, Symbol, as_atom
 from onnxloop.ops.table import known_ints
-from onnxloop_converters.blocks import model
-from onnxloop_converters.blocks.table import blaming
 from onnxloop_converters.tensorflow.dropout import DROPOUT
 from onnxloop_converters.tensorflow.reading import Input
 from onnxloop_converters.tensorflow.schema import dtype_of
+from onnxloop_converters.toolkit import model
+from onnxloop_converters.toolkit.table import blaming
 
 Shapes = Mapping[str, Sequence[int | str]]
 # Their result is a scalar only if all their operands are.

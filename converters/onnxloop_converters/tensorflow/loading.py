@@ -10,9 +10,9 @@ from onnxloop.graph.loop import UNLIMITED, Carry, Loop
 from onnxloop.io.limits import MOST_NODES
 from onnxloop.passes.frames import group_frames
 from onnxloop.passes.frames.order import DATAFLOW_DOMAIN
-from onnxloop_converters.blocks.model import OPSET
-from onnxloop_converters.blocks.table import blaming
 from onnxloop_converters.tensorflow.schema import attributes_of
+from onnxloop_converters.toolkit.model import OPSET
+from onnxloop_converters.toolkit.table import blaming
 
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 WHILES, IFS, CASES = ((op, f"Stateless{op}") for op in ("While", "If", "Case"))

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 from onnxloop.ops.table import UnknownError
-from onnxloop_converters.blocks.messages import declare
+from onnxloop_converters.toolkit.messages import declare
 
 _TYPE_NAMES = (
     "INVALID FLOAT DOUBLE INT32 UINT8 INT16 INT8 STRING COMPLEX64 INT64 BOOL QINT8 QUINT8 QINT32 BFLOAT16 QINT16 "

@@ -9,14 +9,14 @@ from onnxloop.graph.scalar import BOOL
 from onnxloop.graph.symbolic import Dim
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.table import UnknownError
-from onnxloop_converters.blocks.arrays import TensorArray
-from onnxloop_converters.blocks.control import State, branch, while_loop
-from onnxloop_converters.blocks.table import blaming
-from onnxloop_converters.blocks.tensors import like
 from onnxloop_converters.tensorflow.interface import equal_sizes
 from onnxloop_converters.tensorflow.operators import TABLE, TAKE_ARRAYS
 from onnxloop_converters.tensorflow.reading import Variables
 from onnxloop_converters.tensorflow.schema import array_of
+from onnxloop_converters.toolkit.arrays import TensorArray
+from onnxloop_converters.toolkit.control import State, branch, while_loop
+from onnxloop_converters.toolkit.table import blaming
+from onnxloop_converters.toolkit.tensors import like
 
 VARIABLES = ("VarHandleOp", "Variable", "VariableV2")
 STORED = ("Const", *VARIABLES)

@@ -27,11 +27,11 @@ class Search:
         """Add a token to the `made` new ones. Also gives the row that each row now continues, if not itself."""
         settings = self.rules.settings
         token, ended = self.choose(build, logits, states[SEQUENCES], made), states[ENDED]
-        going: Value = constant(True, bool)
+        proceed: Value = constant(True, bool)
         if settings.eos_token_id:
             token, ended = end_rows(build, token, ended, settings.eos_token_id, settings.pad)
-            going = not_all(build, ended)
-        return Step({TOKEN: token, SEQUENCES: build.concat([states[SEQUENCES], token], 1), ENDED: ended}, going), None
+            proceed = not_all(build, ended)
+        return Step({TOKEN: token, SEQUENCES: build.concat([states[SEQUENCES], token], 1), ENDED: ended}, proceed), None
 
     def choose(self, build: Builder, logits: Value, sequences: Value, made: Value) -> Value:
         return self.rules.apply(build, logits, sequences, made, lambda scores: best_token(build, scores, 1))

@@ -4,9 +4,9 @@ import numpy as np
 
 from onnxloop.graph.ir import Value
 from onnxloop.ops.builder import Builder
-from onnxloop_converters.blocks.arrays import TensorArray
-from onnxloop_converters.blocks.tensors import dim_of, strided_slice
 from onnxloop_converters.paddle.operators.signature import DType, Positions, dtype_of, op
+from onnxloop_converters.toolkit.arrays import TensorArray
+from onnxloop_converters.toolkit.tensors import dim_of, strided_slice
 
 
 @op("create_array", "")

@@ -10,10 +10,10 @@ from onnxloop.graph.ir import CONTENT_LIMIT, Constant, Value, constant
 from onnxloop.graph.symbolic import Shape, maximum
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.table import UnknownError, replaced
-from onnxloop_converters.blocks.formulas import Term
-from onnxloop_converters.blocks.tensors import dim_of, iota, shape_of
 from onnxloop_converters.paddle.operators.layout import dims
 from onnxloop_converters.paddle.operators.signature import DType, Positions, converted, dtype_of, number, op
+from onnxloop_converters.toolkit.formulas import Term
+from onnxloop_converters.toolkit.tensors import dim_of, iota, shape_of
 
 TYPED_VALUES = "bool_values fp16_values fp32_values fp64_values int32_values int64_values"  # before there was `values`
 _SHAPE = "ShapeTensor|ShapeTensorList|shape#"

@@ -9,10 +9,10 @@ import numpy as np
 from onnxloop.graph.ir import Constant, Value
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.table import UnknownError
-from onnxloop_converters.blocks import formulas, layers
-from onnxloop_converters.blocks.formulas import Term, truncated
-from onnxloop_converters.blocks.tensors import floor_div, floor_mod, like, rank_of
 from onnxloop_converters.paddle.operators.signature import DType, converted, dtype_of, number, op
+from onnxloop_converters.toolkit import formulas, layers
+from onnxloop_converters.toolkit.formulas import Term, truncated
+from onnxloop_converters.toolkit.tensors import floor_div, floor_mod, like, rank_of
 
 Binary = Callable[[Builder, Value, Value], Value]
 

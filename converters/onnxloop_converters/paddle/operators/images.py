@@ -9,13 +9,13 @@ from onnxloop.graph.ir import ABSENT, Constant, Value, constant
 from onnxloop.graph.symbolic import Dim, product
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.table import UnknownError
-from onnxloop_converters.blocks import layers
-from onnxloop_converters.blocks.formulas import Term
-from onnxloop_converters.blocks.layers import Padding
-from onnxloop_converters.blocks.tensors import iota, like, pad, rank_of, reduce, shape_of
 from onnxloop_converters.paddle.operators.layers import channel_axis
 from onnxloop_converters.paddle.operators.layout import dims, flat, split_axis, windows
 from onnxloop_converters.paddle.operators.signature import Positions, converted, known, op
+from onnxloop_converters.toolkit import layers
+from onnxloop_converters.toolkit.formulas import Term
+from onnxloop_converters.toolkit.layers import Padding
+from onnxloop_converters.toolkit.tensors import iota, like, pad, rank_of, reduce, shape_of
 
 _WINDOW = {"algorithm": "padding_algorithm"}
 

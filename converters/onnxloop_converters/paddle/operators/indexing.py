@@ -8,13 +8,13 @@ from onnxloop.graph.ir import Value, constant
 from onnxloop.graph.symbolic import Dim
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.table import UnknownError, wrap_axis
-from onnxloop_converters.blocks import tensors
-from onnxloop_converters.blocks.arrays import TensorArray
-from onnxloop_converters.blocks.tensors import Position, as_int64, dim_of, iota, like, rank_of, shape_of, strided_slice
 from onnxloop_converters.paddle.operators.arrays import slice_array
 from onnxloop_converters.paddle.operators.creation import TYPED_VALUES, listed_constant
 from onnxloop_converters.paddle.operators.layout import broadcast_all, flat
 from onnxloop_converters.paddle.operators.signature import DType, Positions, converted, dtype_of, known, op
+from onnxloop_converters.toolkit import tensors
+from onnxloop_converters.toolkit.arrays import TensorArray
+from onnxloop_converters.toolkit.tensors import Position, as_int64, dim_of, iota, like, rank_of, shape_of, strided_slice
 
 _STARTS, _ENDS = "StartsTensor|StartsTensorList|starts#", "EndsTensor|EndsTensorList|ends#"
 _FAR = 2**31 - 1  # how Paddle says "to the end"

@@ -7,14 +7,14 @@ import numpy as np
 from onnxloop.graph.ir import Value, constant
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.table import UnknownError, wrap_axis
-from onnxloop_converters.blocks import layers
-from onnxloop_converters.blocks.formulas import Term
-from onnxloop_converters.blocks.layers import along
-from onnxloop_converters.blocks.reductions import reduction
-from onnxloop_converters.blocks.tensors import as_int64, like, rank_of, reduce, shape_of
 from onnxloop_converters.paddle.operators.creation import noise
 from onnxloop_converters.paddle.operators.layout import split_axis
 from onnxloop_converters.paddle.operators.signature import number, op
+from onnxloop_converters.toolkit import layers
+from onnxloop_converters.toolkit.formulas import Term
+from onnxloop_converters.toolkit.layers import along
+from onnxloop_converters.toolkit.reductions import reduction
+from onnxloop_converters.toolkit.tensors import as_int64, like, rank_of, reduce, shape_of
 
 
 def channel_axis(x: Value, data_format: str) -> int:

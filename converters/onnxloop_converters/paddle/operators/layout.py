@@ -8,10 +8,10 @@ from onnxloop.graph.ir import Constant, Value, constant
 from onnxloop.graph.symbolic import Dim, at_most, broadcast, floordiv, maximum, minimum, product
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.table import UnknownError, replaced, wrap_axis
-from onnxloop_converters.blocks import tensors
-from onnxloop_converters.blocks.formulas import Term
-from onnxloop_converters.blocks.tensors import dim_of, iota, like, rank_of, shape_of, vector_of
 from onnxloop_converters.paddle.operators.signature import Positions, known, number, op
+from onnxloop_converters.toolkit import tensors
+from onnxloop_converters.toolkit.formulas import Term
+from onnxloop_converters.toolkit.tensors import dim_of, iota, like, rank_of, shape_of, vector_of
 
 
 def flat(build: Builder, x: Value) -> Value:

@@ -3,10 +3,10 @@
 from onnxloop.graph.ir import Value
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.table import UnknownError
-from onnxloop_converters.blocks.formulas import Term
-from onnxloop_converters.blocks.tensors import rank_of, reduce
 from onnxloop_converters.paddle.operators.elementwise import round_away
 from onnxloop_converters.paddle.operators.signature import number, op
+from onnxloop_converters.toolkit.formulas import Term
+from onnxloop_converters.toolkit.tensors import rank_of, reduce
 
 
 def _on_grid(build: Builder, x: Value, limit: Value, bits: int, round_type: int) -> Value:

@@ -8,12 +8,12 @@ from onnxloop.graph.ir import Node, Value, constant
 from onnxloop.graph.symbolic import product
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.table import UnknownError, wrap_axis
-from onnxloop_converters.blocks.formulas import Term
-from onnxloop_converters.blocks.reductions import integer_mean, position, reduction
-from onnxloop_converters.blocks.tensors import like, matmul, rank_of, reduce, shape_of, top_k
 from onnxloop_converters.paddle.operators.elementwise import equal
 from onnxloop_converters.paddle.operators.layout import flat
 from onnxloop_converters.paddle.operators.signature import DType, Positions, dtype_of, known, op
+from onnxloop_converters.toolkit.formulas import Term
+from onnxloop_converters.toolkit.reductions import integer_mean, position, reduction
+from onnxloop_converters.toolkit.tensors import like, matmul, rank_of, reduce, shape_of, top_k
 
 
 def _axes(x: Value, axes: Positions | None, everything: bool = False) -> list[int]:

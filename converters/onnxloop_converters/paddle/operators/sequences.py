@@ -8,12 +8,12 @@ from onnxloop.graph.ir import ABSENT, Constant, Value, constant
 from onnxloop.graph.symbolic import at_most, floordiv
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.table import UnknownError
-from onnxloop_converters.blocks import tensors
-from onnxloop_converters.blocks.beams import gather_tree
-from onnxloop_converters.blocks.control import scan
-from onnxloop_converters.blocks.formulas import Term
-from onnxloop_converters.blocks.tensors import as_int64, dim_of, iota, rank_of, reduce, shape_of, strided_slice
 from onnxloop_converters.paddle.operators.signature import DType, Positions, dtype_of, op
+from onnxloop_converters.toolkit import tensors
+from onnxloop_converters.toolkit.beams import gather_tree
+from onnxloop_converters.toolkit.control import scan
+from onnxloop_converters.toolkit.formulas import Term
+from onnxloop_converters.toolkit.tensors import as_int64, dim_of, iota, rank_of, reduce, shape_of, strided_slice
 
 # ONNX's operator, where each of its gates is in Paddle's order, and its activation if it has only one.
 _MODES = {

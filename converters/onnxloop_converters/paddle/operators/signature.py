@@ -26,9 +26,9 @@ import numpy as np
 from onnxloop.graph.ir import Constant, Value
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.table import UnknownError
-from onnxloop_converters.blocks.tensors import Position, elements_of, shape_of
 from onnxloop_converters.paddle.program import DTYPES, PIR, Op
 from onnxloop_converters.paddle.scope import TABLE, Scope, Trace
+from onnxloop_converters.toolkit.tensors import Position, elements_of, shape_of
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Positions = list[Position]

@@ -12,12 +12,6 @@ from onnxloop.graph.ir import Value, constant
 from onnxloop.graph.scalar import BOOL, FLOAT32, FLOAT64, INT64
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.table import UnknownError
-from onnxloop_converters.blocks.arrays import TensorArray
-from onnxloop_converters.blocks.control import State, branch
-from onnxloop_converters.blocks.formulas import Term, atan2, expm1, log1p, power, selu, truncated
-from onnxloop_converters.blocks.layers import along
-from onnxloop_converters.blocks.tails import quick_erfc
-from onnxloop_converters.blocks.tensors import as_int64, floor_div, floor_mod, like, with_shape
 from onnxloop_converters.tensorflow.dropout import DROPOUT
 from onnxloop_converters.tensorflow.operators.table import (
     TABLE,
@@ -27,6 +21,12 @@ from onnxloop_converters.tensorflow.operators.table import (
     register_for_arrays,
     type_attr,
 )
+from onnxloop_converters.toolkit.arrays import TensorArray
+from onnxloop_converters.toolkit.control import State, branch
+from onnxloop_converters.toolkit.formulas import Term, atan2, expm1, log1p, power, selu, truncated
+from onnxloop_converters.toolkit.layers import along
+from onnxloop_converters.toolkit.tails import quick_erfc
+from onnxloop_converters.toolkit.tensors import as_int64, floor_div, floor_mod, like, with_shape
 
 _SAME_NAME = (
     "Abs Acos Acosh Add Asin Asinh Atan Atanh BitwiseAnd BitwiseOr BitwiseXor Ceil Cos Cosh Div Elu Equal Erf Exp "

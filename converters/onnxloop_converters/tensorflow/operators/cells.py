@@ -5,10 +5,10 @@ import functools
 from onnxloop.graph.ir import Value
 from onnxloop.graph.symbolic import maximum, minimum
 from onnxloop.ops.builder import Builder
-from onnxloop_converters.blocks.control import scan
-from onnxloop_converters.blocks.formulas import Term
-from onnxloop_converters.blocks.tensors import dim_of, shape_of, with_shape
 from onnxloop_converters.tensorflow.operators.table import TABLE, Attrs, register
+from onnxloop_converters.toolkit.control import scan
+from onnxloop_converters.toolkit.formulas import Term
+from onnxloop_converters.toolkit.tensors import dim_of, shape_of, with_shape
 
 
 def _gates(build: Builder, operands: list[Value], weights: Value, bias: Value, count: int) -> list[Term]:

@@ -9,11 +9,11 @@ from onnxloop.graph.scalar import FLOAT32
 from onnxloop.graph.symbolic import product
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.table import UnknownError, known_ints, replaced
-from onnxloop_converters.blocks import layers
-from onnxloop_converters.blocks.formulas import Term
-from onnxloop_converters.blocks.tensors import pad, rank_of, reduce, shape_of, with_shape
 from onnxloop_converters.tensorflow.operators.layout import sizes_in
 from onnxloop_converters.tensorflow.operators.table import TABLE, Attrs, register
+from onnxloop_converters.toolkit import layers
+from onnxloop_converters.toolkit.formulas import Term
+from onnxloop_converters.toolkit.tensors import pad, rank_of, reduce, shape_of, with_shape
 
 
 def _channels_first(attrs: Attrs) -> bool:

@@ -7,9 +7,10 @@ from onnxloop.graph.scalar import INT64
 from onnxloop.graph.symbolic import Shape, maximum, minimum, product
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.table import UnknownError, known_ints, wrap_axis
-from onnxloop_converters.blocks.beams import gather_tree
-from onnxloop_converters.blocks.formulas import Term
-from onnxloop_converters.blocks.tensors import (
+from onnxloop_converters.tensorflow.operators.table import TABLE, Attrs, known_int, part_count, register, type_attr
+from onnxloop_converters.toolkit.beams import gather_tree
+from onnxloop_converters.toolkit.formulas import Term
+from onnxloop_converters.toolkit.tensors import (
     as_int64,
     count_up_to,
     dim_of,
@@ -20,7 +21,6 @@ from onnxloop_converters.blocks.tensors import (
     shape_of,
     with_shape,
 )
-from onnxloop_converters.tensorflow.operators.table import TABLE, Attrs, known_int, part_count, register, type_attr
 
 
 def _gather(build: Builder, x: Value, indices: Value, axis: int, batch: int) -> Value:

@@ -7,19 +7,6 @@ from onnxloop.graph.scalar import FLOAT64, INT32
 from onnxloop.graph.symbolic import Dim, Shape, floordiv, maximum, modulo, product
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.table import known_ints, replaced, wrap_axis
-from onnxloop_converters.blocks import tensors
-from onnxloop_converters.blocks.arrays import TensorArray
-from onnxloop_converters.blocks.control import State
-from onnxloop_converters.blocks.tensors import (
-    Position,
-    as_int64,
-    dim_of,
-    elements_of,
-    like,
-    rank_of,
-    shape_of,
-    with_shape,
-)
 from onnxloop_converters.tensorflow.operators.table import (
     TABLE,
     Attrs,
@@ -28,6 +15,19 @@ from onnxloop_converters.tensorflow.operators.table import (
     register,
     register_for_arrays,
     type_attr,
+)
+from onnxloop_converters.toolkit import tensors
+from onnxloop_converters.toolkit.arrays import TensorArray
+from onnxloop_converters.toolkit.control import State
+from onnxloop_converters.toolkit.tensors import (
+    Position,
+    as_int64,
+    dim_of,
+    elements_of,
+    like,
+    rank_of,
+    shape_of,
+    with_shape,
 )
 
 

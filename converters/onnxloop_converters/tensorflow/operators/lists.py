@@ -12,13 +12,13 @@ from onnxloop.graph.scalar import INT32
 from onnxloop.graph.symbolic import Dim, Shape, at_most, maximum
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.table import UnknownError
-from onnxloop_converters.blocks.arrays import TensorArray
-from onnxloop_converters.blocks.control import State
-from onnxloop_converters.blocks.formulas import Term
-from onnxloop_converters.blocks.tensors import as_int64, count_up_to, dim_of, iota, shape_of
 from onnxloop_converters.tensorflow.handles import ADD_ROWS
 from onnxloop_converters.tensorflow.operators.layout import sizes_in
 from onnxloop_converters.tensorflow.operators.table import TABLE, TAKE_ARRAYS, Attrs, register_for_arrays, type_attr
+from onnxloop_converters.toolkit.arrays import TensorArray
+from onnxloop_converters.toolkit.control import State
+from onnxloop_converters.toolkit.formulas import Term
+from onnxloop_converters.toolkit.tensors import as_int64, count_up_to, dim_of, iota, shape_of
 
 
 def _length(build: Builder, count: Value) -> Dim:

@@ -7,9 +7,10 @@ from onnxloop.graph.scalar import INT64
 from onnxloop.graph.symbolic import maximum, product
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.table import UnknownError, known_ints, replaced
-from onnxloop_converters.blocks.formulas import Term
-from onnxloop_converters.blocks.reductions import position, reduction, reduction_by, running_product
-from onnxloop_converters.blocks.tensors import (
+from onnxloop_converters.tensorflow.operators.table import TABLE, Attrs, known_int, register, type_attr
+from onnxloop_converters.toolkit.formulas import Term
+from onnxloop_converters.toolkit.reductions import position, reduction, reduction_by, running_product
+from onnxloop_converters.toolkit.tensors import (
     as_int64,
     count_up_to,
     dim_of,
@@ -21,7 +22,6 @@ from onnxloop_converters.blocks.tensors import (
     shape_of,
     top_k,
 )
-from onnxloop_converters.tensorflow.operators.table import TABLE, Attrs, known_int, register, type_attr
 
 _REDUCTIONS = {
     "All": "ReduceMin",

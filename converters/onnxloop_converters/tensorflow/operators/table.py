@@ -8,8 +8,8 @@ import numpy as np
 from onnxloop.graph.ir import Value
 from onnxloop.graph.scalar import INT32
 from onnxloop.ops.table import UnknownError, known_ints
-from onnxloop_converters.blocks.table import Table
 from onnxloop_converters.tensorflow.schema import dtype_of
+from onnxloop_converters.toolkit.table import Table
 
 Attrs = dict[str, Any]
 TABLE = Table("TensorFlow")

@@ -2,8 +2,8 @@
 
 from onnxloop.graph.ir import Value
 from onnxloop.ops.builder import Builder
-from onnxloop_converters.blocks.control import scan
-from onnxloop_converters.blocks.tensors import as_int64, iota, shape_of, with_shape
+from onnxloop_converters.toolkit.control import scan
+from onnxloop_converters.toolkit.tensors import as_int64, iota, shape_of, with_shape
 
 
 def gather_tree(build: Builder, words: Value, parents: Value) -> Value:

@@ -15,7 +15,7 @@ from onnxloop.graph.symbolic import Dim, Shape, at_most, maximum
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.table import UnknownError, wrap_axis
 from onnxloop.passes.loops.sequences import concatenated
-from onnxloop_converters.blocks.tensors import as_int64, dim_of, iota, pad, shape_of, with_shape
+from onnxloop_converters.toolkit.tensors import as_int64, dim_of, iota, pad, shape_of, with_shape
 
 
 @dataclass(frozen=True, eq=False)

@@ -23,8 +23,8 @@ from onnxloop.passes.cleanup.dead_code import remove_dead
 from onnxloop.passes.journal import Settings
 from onnxloop.passes.rewriting import Context, sweep
 from onnxloop.passes.versions.assumptions import promise
-from onnxloop_converters.blocks.dtypes import use_existing_kernels
-from onnxloop_converters.blocks.tails import Refinement, refine_tails
+from onnxloop_converters.toolkit.dtypes import use_existing_kernels
+from onnxloop_converters.toolkit.tails import Refinement, refine_tails
 
 OPSET, IR_VERSION = 18, 8
 Input = tuple[str, np.dtype, Sequence[int | str | None] | None]  # equal names mean equal sizes; None is unknown

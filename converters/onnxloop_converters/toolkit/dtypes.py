@@ -15,7 +15,7 @@ from onnxloop.graph.scalar import FLOAT64, INT64
 from onnxloop.io.loading import load_error
 from onnxloop.ops.builder import Builder
 from onnxloop.passes.rewriting import Context
-from onnxloop_converters.blocks.formulas import FORMULAS
+from onnxloop_converters.toolkit.formulas import FORMULAS
 
 # Types that hold every value of another, cheapest first. Only int64 to float64 rounds, above 2^53.
 _WIDER = {

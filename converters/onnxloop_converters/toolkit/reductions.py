@@ -9,9 +9,9 @@ from onnxloop.graph.scalar import BOOL, INT64
 from onnxloop.graph.symbolic import maximum, product
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.table import wrap_axis
-from onnxloop_converters.blocks.control import scan
-from onnxloop_converters.blocks.formulas import Term
-from onnxloop_converters.blocks.tensors import rank_of, reduce, shape_of
+from onnxloop_converters.toolkit.control import scan
+from onnxloop_converters.toolkit.formulas import Term
+from onnxloop_converters.toolkit.tensors import rank_of, reduce, shape_of
 
 Reducer = Callable[[str, Value], Value]  # applies one of ONNX's reductions along the wanted axes
 _MOST_UNROLLED = 16  # factors

@@ -10,7 +10,7 @@ from onnxloop.graph.ir import Graph, Node, Value
 from onnxloop.graph.loop import Loop
 from onnxloop.ops.builder import Builder
 from onnxloop.passes.rewriting import Context, sweep
-from onnxloop_converters.blocks.formulas import Term, erfc, sigmoid
+from onnxloop_converters.toolkit.formulas import Term, erfc, sigmoid
 
 # From a node and whether its tail shows, what replaces it, if anything.
 Refinement = Callable[[Builder, Node, bool], Term | None]

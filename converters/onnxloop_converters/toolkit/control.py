@@ -13,7 +13,7 @@ from onnxloop.graph.symbolic import Dim, Symbol, symbols
 from onnxloop.ops.builder import Builder
 from onnxloop.ops.infer import infer, joined_shape, record
 from onnxloop.ops.table import PartialShape, UnknownError
-from onnxloop_converters.blocks.arrays import TensorArray, differing_axes
+from onnxloop_converters.toolkit.arrays import TensorArray, differing_axes
 
 State = Value | TensorArray
 Branch = Callable[[Builder], Sequence[State]]

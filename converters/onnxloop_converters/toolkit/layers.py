@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from onnxloop.graph.ir import Value
 from onnxloop.graph.symbolic import Dim, ceildiv, floordiv, maximum
 from onnxloop.ops.builder import Builder
-from onnxloop_converters.blocks.tensors import like, pad, rank_of, shape_of
+from onnxloop_converters.toolkit.tensors import like, pad, rank_of, shape_of
 
 Margins = Sequence[tuple[Dim, Dim]]  # before and after, for each spatial axis
 Padding = str | Margins  # "SAME" (the odd cell goes last), "VALID" or margins
