@@ -113,7 +113,7 @@ def test_a_size_is_a_variable_only_where_steps_differ_in_what_they_add():
 def test_memory_follows_the_steps_under_the_largest_limit(tmp_path, name):
     """The wide run needs more than the first capacity."""
     feeds = [feed(steps, rows, stop=steps - 1, limit=2**63 - 1) for steps, rows in ((3, 2), (40, 3000), (1, 1))]
-    compiled(growing((IN_PLACE | COPIED)[name], EXIT), feeds, tmp_path, whole=False, cuda=False)
+    compiled(growing((IN_PLACE | COPIED)[name], EXIT), feeds, tmp_path, whole=False, cuda=False, threads=3)
 
 
 def test_a_state_that_doubles(tmp_path):
@@ -124,6 +124,16 @@ def test_a_state_that_doubles(tmp_path):
 
 def test_threads_share_the_rows_of_a_state_that_grows(tmp_path):
     compiled(growing(IN_PLACE["a cache"]), [feed(50, 67)], tmp_path, whole=False, cuda=False, threads=3)
+
+
+def test_tiles_of_new_rows_each_read_all_that_was_appended(tmp_path):
+    step = """query = Sin(block) new = Tanh(query) more = Concat<axis=0>(keys, new) turned = Transpose(more)
+        scores = MatMul(query, turned) peak = ReduceMax<axes=[1]>(scores) next = Add(query, peak)"""
+    signature = "(float[P,8] start, float[R,8] x, int64 n) => (float[R,8] y, float[S,8] all)"
+    states = ["float[?,8] block = x -> next -> y", "float[?,8] keys = start -> more -> all"]
+    model = loop(signature, states, step)
+    feeds = [{"start": normal(3, 8), "x": normal(rows, 8, seed=1), "n": np.array(2)} for rows in (1, 1500)]
+    compiled(model, feeds, tmp_path, whole=False, cuda=False, threads=3)
 
 
 def test_a_prefix_of_an_input_that_lengthens_with_the_step(tmp_path):
