@@ -3,9 +3,12 @@
 import numpy as np
 import pytest
 from kernel_support import NO_REWRITES, compiled, programs_of, sessions
+from standalone import run_kernel
 
 from onnxloop.graph.symbolic import symbols
+from onnxloop.kernels.build.targets import AVX2
 from onnxloop.kernels.compiler import extract_kernels
+from onnxloop.kernels.cpu.source import cpu_source
 from onnxloop.kernels.ir import CAPACITY, Bind, Nest, Role, While, buffers_in, walk
 from onnxloop.kernels.verifier import verify
 from onnxloop.passes.journal import Journal, Settings
@@ -114,6 +117,17 @@ def test_memory_follows_the_steps_under_the_largest_limit(tmp_path, name):
     """The wide run needs more than the first capacity."""
     feeds = [feed(steps, rows, stop=steps - 1, limit=2**63 - 1) for steps, rows in ((3, 2), (40, 3000), (1, 1))]
     compiled(growing((IN_PLACE | COPIED)[name], EXIT), feeds, tmp_path, whole=False, cuda=False, threads=3)
+
+
+@pytest.mark.parametrize("name", ["in an inner loop with an exit", "attending to itself"])
+def test_under_sanitizers_from_the_smallest_capacity(name):
+    model = growing((IN_PLACE | COPIED)[name], EXIT)
+    result, programs = extract_kernels(model, Settings(), Journal())
+    (call,), source = usual(result).node, cpu_source(programs, AVX2)
+    for inputs in map(feed, (0, 1, 2, 3, 4, 5, 8, 9, 16, 17)):
+        operands = [inputs[name] for name in call.input]
+        outputs = run_kernel(source, AVX2, list(programs).index(call.op_type), operands, sanitize=True)
+        assert_close(outputs, session(model).run(None, inputs))
 
 
 def test_a_state_that_doubles(tmp_path):
