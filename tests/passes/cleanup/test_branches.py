@@ -51,6 +51,16 @@ def test_shared_first_and_last_nodes_leave_the_branches():
     assert [node.op_type for node in result.graph.node] == ["Exp", "If", "Add"]
 
 
+@pytest.mark.parametrize(("last", "results"), [("q", 1), ("r", 2)])
+def test_results_that_are_equal_in_both_branches_merge(last, results):
+    result = rewritten(f"""a, b = If(c) <
+        then_branch = t () => (float[N,3] a1, float[N,3] b1) {{ p = Exp(x) a1 = Identity(p) b1 = Identity(p) }},
+        else_branch = e () => (float[N,3] a2, float[N,3] b2) {{
+            q = Sin(x) r = Cos(x) a2 = Identity(q) b2 = Identity({last}) }}>
+        y = Add(a, b)""")
+    assert [len(node.output) for node in result.graph.node if node.op_type == "If"] == [results]
+
+
 def test_equal_branches_need_no_if():
     assert operators(rewritten(branching("y", "c", "y1 = Exp(x)", "y2 = Exp(x)"))) == {"Exp": 1}
 

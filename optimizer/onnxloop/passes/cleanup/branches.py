@@ -63,6 +63,11 @@ def _key(node: Node) -> Hashable:
 def _lift_results(node: Node, build: Builder, context: Context) -> None:
     """A result that both branches agree on, or finish in the same way, leaves the If."""
     first, second = branches_of(node)
+    chosen: dict[tuple[Value, Value], Value] = {}
+    for result, a, b in zip(node.outputs, first.outputs, second.outputs, strict=True):
+        if result.users and (same := chosen.setdefault((a, b), result)) is not result:
+            result.replace_with(same)  # or each copy would be lifted in rounds of its own
+            context.done(node, "merged two equal results")
     for position, result in enumerate(node.outputs):
         a, b = first.outputs[position], second.outputs[position]
         if a is b and result.users:
