@@ -64,6 +64,11 @@ def test_a_model_that_fits_the_caches_keeps_its_products():
     assert not programs_of(layer(in_bfloat16(normal(DEPTH, 3840))))[0]
 
 
+def test_rows_of_unknown_rank_keep_their_product(from_memory):
+    text = "g (float[N] x, int64[R] shape) => (float[?,?] y) { rows = Reshape(x, shape) y = MatMul(rows, w) }"
+    assert not programs_of(parse(text, w=in_bfloat16(normal(DEPTH, 384))))[0]
+
+
 def test_a_loop_reads_narrow_weights(tmp_path):
     model = loop(
         "(int64 n, float[B,200] x) => (float[B,200] y)",
@@ -157,6 +162,16 @@ def test_a_screened_choice_is_the_same(tmp_path, from_memory, scores, last):
     assert is_screened(model)
     assert not is_screened(model, device="cuda")
     compiled(model, hard_rows(), tmp_path, cuda=False, threads=2)
+
+
+@pytest.mark.parametrize("rows", [(), (1, 1), (2, 3)])
+@pytest.mark.parametrize("scale", [2.0**-70, 1, 2.0**52])
+def test_screening_at_any_rank_and_scale(tmp_path, from_memory, rows, scale):
+    sizes = "".join(f"{size}," for size in rows)
+    text = f"g (float[{sizes}{DEPTH}] x) => (int64[{sizes}1] y) {{ s = MatMul(x, w) y = ArgMax<axis=-1>(s) }}"
+    model = parse(text, w=whole_numbers(DEPTH, COLUMNS, limit=100) * np.float32(scale))
+    assert is_screened(model)
+    compiled(model, [{"x": whole_numbers(*rows, DEPTH, limit=100) * np.float32(scale)}], tmp_path, cuda=False)
 
 
 def test_a_choice_in_a_loop_is_screened(tmp_path):

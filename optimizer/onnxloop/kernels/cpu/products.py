@@ -28,6 +28,11 @@ def _has_narrow_weights(nest: Nest) -> bool:
     return any(buffer_of(load).narrow is not None for reduction in nest.reductions for load in weights_in(reduction))
 
 
+def goes_in_panels(nest: Nest, model: CostModel) -> bool:
+    wide = bool(nest.axes) and isinstance(size := extent(nest.axes[-1]), int) and size >= 2 * model.panel
+    return wide and nest.serial is None and _has_narrow_weights(nest)
+
+
 def tile_weights(block: Block, model: CostModel, step: Symbol | None = None) -> Block:
     """A product whose weights overflow the cache goes by columns, so that all rows use a tile while it is there.
 
@@ -40,7 +45,7 @@ def tile_weights(block: Block, model: CostModel, step: Symbol | None = None) -> 
             yield statement.with_bodies(lambda body: tile_weights(body, model, inner))
         elif not statement.axes or not isinstance(size := extent(statement.axes[-1]), int):
             yield statement
-        elif _has_narrow_weights(statement) and size >= 2 * model.panel and statement.serial is None:
+        elif goes_in_panels(statement, model):
             yield from _in_panels(statement, size, model.panel)
         elif length := _tile_length(weight_bytes(statement), size, model):
             yield replace(alone(statement, statement.axes[-1], length), serpentine=step)

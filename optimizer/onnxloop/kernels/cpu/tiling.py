@@ -5,6 +5,7 @@ from functools import partial
 
 from onnxloop.graph.symbolic import Dim, Symbol, at_most, estimate, product
 from onnxloop.kernels.cost import CostModel, arithmetic, weight_bytes, weights_in, work
+from onnxloop.kernels.cpu.products import goes_in_panels
 from onnxloop.kernels.ir import Block, Nest, TileLoop, While, accesses, buffer_of, extent, position_of, walk
 from onnxloop.kernels.transforms.tiling import Tiling, state_axes, tile
 
@@ -95,6 +96,8 @@ def _nest_tilings(nest: Nest, model: CostModel) -> Iterator[Tiling]:
     if estimate(work([nest])) < model.tile_elements and all(
         at_most(extent(axis), model.tile_elements) for axis in nest.axes
     ):
+        return
+    if goes_in_panels(nest, model):  # a prompt has too few tiles of rows for many threads
         return
     shared = [weights_in(reduction) for reduction in nest.reductions]
     for position, axis in enumerate(nest.axes[: max(len(nest.axes) - 1, 1)]):

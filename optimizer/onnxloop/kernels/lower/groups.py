@@ -85,8 +85,8 @@ def find_groups(graph: Graph, context: Context) -> list[list[Node]]:
 
 def _form(group: list[Node]) -> tuple[object, ...]:
     """Groups of one form, as in the layers of a transformer, share a kernel."""
-    parts = [part for node in group for part in node.walk()]
-    return tuple((part.op, *(size if isinstance(size, int) else None for size in part.output.shape)) for part in parts)
+    parts = [(part, part.output.shape or ()) for node in group for part in node.walk()]
+    return tuple((part.op, *(size if isinstance(size, int) else None for size in shape)) for part, shape in parts)
 
 
 def _all_groups(graph: Graph, context: Context) -> list[list[Node]]:
@@ -128,7 +128,9 @@ def _large_products(graph: Graph) -> list[Node]:
 def _streamed_groups(graph: Graph, products: list[Node]) -> list[list[Node]]:
     """A kernel is faster on few rows if it reads fewer bytes. Each product has its own, so that layers share them."""
     screens = {path[0]: path for node in graph.live_nodes() if (path := screened_nodes(node))}
-    few = [node for node in products if not at_most(_MANY_ROWS, product(node.output.shape[-2:-1]))]
+    few = [
+        node for node in products if node.output.shape and not at_most(_MANY_ROWS, product(node.output.shape[-2:-1]))
+    ]
     return [screens.get(node, [node]) for node in few if node in screens or narrow_type(node.inputs[1]) is not None]
 
 

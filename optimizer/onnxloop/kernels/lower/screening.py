@@ -79,7 +79,9 @@ def screened(build: Builder, shape: Shape, score: Reader) -> Reader:
 
 
 def _norm(depth: int, element: Callable[[Dim], Expr]) -> Expr:
-    return apply("sqrt", reduce("sum", depth, lambda k: element(k) * element(k)) + 2 * depth * _TINY)
+    """It is infinite well before a product of two norms, and so any sum here, could overflow."""
+    squares = reduce("sum", depth, lambda k: element(k) * element(k)) + 2 * depth * _TINY
+    return apply("sqrt", squares * 16) / 4
 
 
 def _coarse_copy(build: Builder, weight: Matrix, columns: int, depth: int) -> _CoarseCopy:
