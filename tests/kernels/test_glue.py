@@ -245,10 +245,12 @@ def test_an_old_cpu_gets_a_narrower_variant_or_none(tmp_path):
         #include <stdlib.h>
         #include "ort_api.h"
         static OrtStatus *create(const char *name, OrtCustomOpDomain **domain) { _Exit(42); }
-        static const OrtApi api = {.CreateCustomOpDomain = create};
+        static OrtStatus *unset(const OrtSessionOptions *options, const char *key, int *set) { return *set = 0, NULL; }
+        static OrtApi api = {.CreateCustomOpDomain = create};
         static const OrtApi *get(uint32_t version) { return &api; }
         static const char *release(void) { return "1.17.0"; }
         int main(int count, char **arguments) {
+            api.HasSessionConfigEntry = unset;
             void *(*enter)(void *, OrtApiBase *) = dlsym(dlopen(arguments[1], RTLD_NOW), "RegisterCustomOps");
             return enter(NULL, &(OrtApiBase){get, release}) != NULL;
         }""")

@@ -127,6 +127,13 @@ class Reshape(Reshaping):
             shape[shape.index(-1)] = None if None in shape else rest
         return [shape]
 
+    def can_fail(self, node: Node) -> bool:
+        """Beside a size of 0, ONNX Runtime may find no value for a -1."""
+        wanted, shape = node.inputs[1].dims, node.output.shape
+        if wanted is None or super().can_fail(node):
+            return True
+        return -1 in wanted and not at_most(1, product(replaced(shape, wanted.index(-1))))
+
 
 def _length(vector: Value) -> int:
     if not isinstance(length := product(vector.shape), int):

@@ -36,7 +36,7 @@ RACE_SECONDS = (0.15, 0.15, 0.3, 0.3)
 WORKING_BYTES, COPIES_OF_WEIGHTS, MOST_OUTPUT_BYTES = 4 << 30, 8, 256 << 20
 SAMPLE_FACTOR = 4  # a sample is real input, which may be large for a reason
 RESULT_FACTOR = 2  # the original may have come close to the limit
-_NO_MEMORY = re.compile("it fails: .*(alloc|memory)", re.IGNORECASE)
+_NO_MEMORY = re.compile("it fails: .*(alloc|memory|crashed)", re.IGNORECASE)  # a process may die of it
 
 
 @dataclass

@@ -61,6 +61,16 @@ def test_results_that_are_equal_in_both_branches_merge(last, results):
     assert [len(node.output) for node in result.graph.node if node.op_type == "If"] == [results]
 
 
+@pytest.mark.parametrize(("request_", "left"), [([0, -1], 1), ([-1, 6], 0)])
+def test_a_reshape_that_fails_without_rows_stays_in_its_branch(request_, left):
+    text = """g (bool c, float[N,2,3] x, float[3] h) => (float[3] y) {
+        y = If(c) <then_branch = t () => (float[3] y1) {
+            a = Reshape(x, sizes) b = ReduceSum<keepdims = 0>(a) y1 = Add(h, b) },
+        else_branch = e () => (float[3] y2) { y2 = Neg(h) }> }"""
+    feeds = [{"c": np.array(n > 0), "x": normal(n, 2, 3), "h": normal(3)} for n in STEPS]
+    assert operators(optimized(parse(text, sizes=request_), feeds)[0])["If"] == left
+
+
 def test_equal_branches_need_no_if():
     assert operators(rewritten(branching("y", "c", "y1 = Exp(x)", "y2 = Exp(x)"))) == {"Exp": 1}
 
