@@ -38,7 +38,9 @@ def test_example(tmp_path, folder):
     launches, waits = launches_in_a_run(result, feed)
     assert launches <= 3  # before the loop, the loop, after it
     assert waits <= ("fail(status" in result.source)
-    assert [node.domain for node in usual(result.model).node] == ["onnxloop"]
+    kernel, *others = usual(result.model).node
+    assert kernel.domain == "onnxloop" and len(kernel.output) == len(result.model.graph.output)
+    assert [node.op_type for node in others] in ([], ["Shape", "Div", "Gather"])  # the test that sizes fit int32
 
 
 def test_a_fusion_group_is_one_launch_that_does_not_wait(tmp_path):
