@@ -219,7 +219,16 @@ def _discard(attempt: Attempt, checker: Checker) -> None:
         checker.discard(attempt.program)
 
 
+def _without_rank(model: ModelProto) -> list[onnx.ValueInfoProto]:
+    tensors = (value for value in (*model.graph.input, *model.graph.output) if value.type.HasField("tensor_type"))
+    return [value for value in tensors if not value.type.tensor_type.HasField("shape")]
+
+
 def _flaw(model: ModelProto, strictly: bool = False) -> str:
+    if _without_rank(model):  # ONNX Runtime runs it, but the checker asks for some shape
+        model, strictly = hollow(model), False
+        for value in _without_rank(model):
+            value.type.tensor_type.shape.SetInParent()
     try:
         if fits_one_file(model := hollow(model) if is_large(model) else model):
             onnx.checker.check_model(model, full_check=strictly)
