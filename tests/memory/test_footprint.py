@@ -39,6 +39,13 @@ def test_the_peak_of_a_model_and_of_both_optimized_forms(budget, tmp_path):
     assert max(point.bytes for point in predicted.timeline) == predicted.where.bytes
 
 
+def test_the_branch_that_a_cell_keeps_for_nan_does_not_count(tmp_path):
+    cell = onnx.load(MODELS.parent / "benchmarks" / "workloads" / "lstm_cell" / "model.onnx")
+    model, feed = optimize_model(cell, Settings(), Journal()), {"x": normal(200, 16, 128)}
+    predicted = {point.node.split()[0] for point in footprint(model, {"x": feed["x"].shape}).timeline}
+    assert "LSTM" in predicted and "Tanh" not in predicted | set(profile(model, feed, tmp_path)[0])
+
+
 def test_views_cost_nothing_and_a_capture_lives_through_its_loop():
     body = "row = Gather(view, i) next = Add(h, row)"
     before = "big = Exp(x) view = Identity(big) h0 = ReduceSum<keepdims = 0>(x, axes)"

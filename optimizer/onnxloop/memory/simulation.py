@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from onnxloop.graph.ir import SEQUENCE, TENSOR, Graph, Node, Value
 from onnxloop.graph.loop import UNLIMITED, Carry, Loop
+from onnxloop.graph.protos import GENERAL
 from onnxloop.graph.symbolic import TYPICAL_SIZE, Dim, ceildiv, floordiv, maximum, product
 from onnxloop.memory.arena import GRAIN, Arena, Chunk
 from onnxloop.memory.buffers import BufferPlan, pattern_bytes, plan_buffers
@@ -155,10 +156,12 @@ class Simulation:
         return results
 
     def _branch(self, node: Node, fresh: list[Value]) -> dict[Value, Allocation | None]:
-        """Where the condition is not known, both branches run, and the larger results stay."""
+        """Where the condition is not known, each branch that usual inputs may take runs. The larger results stay."""
         branches = [node.attrs["then_branch"], node.attrs["else_branch"]]
         if (verdict := self.sizes.verdict(node.inputs[0])) is not None:
             branches = [branches[not verdict]]
+        elif branches[0].name == GENERAL:
+            branches = branches[1:]
         results: list[Allocation | None] = []
         for branch in sorted(branches, key=lambda branch: sum(map(self.sizes.bytes, branch.outputs))):
             self._give(results)
