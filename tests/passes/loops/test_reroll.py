@@ -176,3 +176,12 @@ def test_the_taps_of_a_short_filter_stay():
     lines = " ".join(f"s{k} = Slice(x, at{k}, at{k + 8}) m{k} = Mul(s{k}, w{k})" for k in range(4))
     model = parse(f"g (float[11,3] x) => (float[8,3] y) {{ {lines} y = Sum(m0, m1, m2, m3) }}", **numbers)
     assert "taps" in reasons(optimized(model, [{"x": normal(11, 3)}], for_kernels=True)[1], "reroll")
+
+
+@pytest.mark.parametrize(("others", "loops"), [([], 1), (["Sin", "Erf", "Cos", "Atan", "Neg", "Softsign"], 0)])
+def test_a_short_repeat_of_one_operator_among_others_is_no_loop(others, loops):
+    ops = ["Tanh"] * 5 + others
+    lines = " ".join(f"v{k + 1} = {op}(v{k})" for k, op in enumerate(ops))
+    model = parse(f"g (float[B,3] v0) => (float[B,3] v{len(ops)}) {{ {lines} }}")
+    result, _ = optimized(model, [{"v0": normal(n, 3)} for n in (0, 1, 2)], small=True)
+    assert per_step(result)["Tanh"] == loops

@@ -95,6 +95,8 @@ def _roll_if_worthwhile(nodes: list[Node], run: Run, always: bool, build: Builde
         raise UnknownError("the repeated steps differ in what they read, so the two loops could not become one")
     if run.steps <= _MOST_TAPS and run.period <= _TAP_NODES and _cuts_ranges(nodes, run):
         raise UnknownError("the steps are the taps of a short filter, which fuse better than a loop")
+    if not holder and run.steps < _FEWEST_FAST_STEPS and run.period == 1 and _covered([run]) < len(nodes) / 2:
+        raise UnknownError("so short a repeat of one operator is no loop")
     if not always:
         if _only_cuts_ranges(nodes, run):
             raise UnknownError("the steps are independent and read ranges, which cannot be batched")
