@@ -156,3 +156,9 @@ def test_compile_says_where_the_time_now_goes_and_how_far_it_is(command, tmp_pat
     assert "Where the time goes" in (tmp_path / "r.html").read_text()
     for start in ("Rewriting: stage 3 of", "Making kernels: 1", "Building", "Checking against the original: 2 of"):
         assert any(stage.startswith(start) for stage in stages)
+
+
+def test_the_cost_of_new_memory_is_not_taken_from_the_products():
+    wide, large = calls("Add", (2048, 2048), 1, 30_000), calls("MatMul", (512, 512), 1, 3000)
+    side = breakdown(discounted(Trace([wide, large], whole=True), 13), 0, True)
+    assert (side.products_ms, side.others_ms) == pytest.approx((3, 10), abs=0.02)

@@ -12,6 +12,7 @@ from onnxloop.runtime.profile import Calls, Trace
 KERNEL = re.compile(r"kernel_[0-9a-f]{16}")  # in the name of a kernel, and of each node of its inlined function
 CALL_MS = 0.0002  # the least that ONNX Runtime spends on a node
 _USUAL_OVERHEAD_MS, _MOST_OVERHEAD_MS = 0.001, 0.01  # that the profiler adds to the time of a node
+_MOST_FIRST_TOUCH = 5  # times as long as on memory that is mapped already
 _PRODUCT = re.compile("MatMul|Gemm|Conv|Einsum|Attention")  # with ONNX Runtime's fused and quantized forms
 _GATES = {"LSTM": 4, "DynamicQuantizeLSTM": 4, "GRU": 3, "RNN": 1}
 _MOST_OPERATORS = 8
@@ -70,8 +71,16 @@ def discounted(trace: Trace, ms: float) -> list[Spent]:
     while high - low > CALL_MS / 50:
         middle = (low + high) / 2
         low, high = (middle, high) if sum(times(middle)) > ms else (low, middle)
-    total = sum(found := times(low))
+    total = sum(found := _without_first_touch(trace, times(low), ms) if trace.whole else times(low))
     return [Spent(calls, time * ms / total) for calls, time in zip(trace.calls, found, strict=True)]
+
+
+def _without_first_touch(trace: Trace, times: list[float], ms: float) -> list[float]:
+    """A long run is profiled once, on new memory. That slows all but the products, which wait for arithmetic."""
+    products = [is_large_product(calls) for calls in trace.calls]
+    others = sum(time for time, product in zip(times, products, strict=True) if not product)
+    kept = min(max(1 - (sum(times) - ms) / others, 1 / _MOST_FIRST_TOUCH), 1) if others else 1
+    return [time if product else time * kept for time, product in zip(times, products, strict=True)]
 
 
 def split_kernels(spent: list[Spent]) -> tuple[list[Spent], float]:

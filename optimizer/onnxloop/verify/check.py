@@ -36,8 +36,8 @@ LONGEST_TIMED_SECONDS = 0.15
 LEAST_SPEEDUP, CLEAR_SPEEDUP = 0.8, 0.95  # the second is enough after one race
 LEAST_LOSS_MS = 0.03  # less is the fixed cost of a few nodes, and within what two sessions of one model differ by
 RACE_SECONDS = (0.15, 0.15, 0.3, 0.3)
-# A session's first run packs weights, and its second lays out its memory anew. Only a loss needs the third.
-TIMED_RUNS, CAREFUL_RUNS = 2, 3
+# A session's first run packs weights, and its second lays out its memory anew, which a heavy run hardly notices.
+TIMED_RUNS, HEAVY_RUNS = 3, 2
 PROFILE_SLOWDOWN, PROFILE_SECONDS = 1.5, 0.5  # a profiled run may take so many times a plain one, and so much more
 WORKING_BYTES, COPIES_OF_WEIGHTS, MOST_OUTPUT_BYTES = 4 << 30, 8, 256 << 20
 SAMPLE_FACTOR = 4  # a sample is real input, which may be large for a reason
@@ -168,8 +168,7 @@ class Checker:
             return self._timings[program]  # what is shown is what was judged
         if self._sample and not brief:
             probe = self.probes[0]
-        runs = CAREFUL_RUNS if probe.usual and not brief else TIMED_RUNS
-        return self._race(program, probe, seconds, runs, against_original)
+        return self._race(program, probe, seconds, against_original)
 
     def start_profile(self, program: Program, timed: bool = False) -> Callable[[], Trace]:
         """The child works on the typical probe until the result is asked for. Both steps raise RunError."""
@@ -178,8 +177,9 @@ class Checker:
         result = self._runner.start_profile(program, probe.feed, most_seconds, RACE_SECONDS[0] * timed)
         return partial(result, probe.patience)
 
-    def _race(self, program: Program, probe: Probe, seconds: float, runs: int, against_original: bool = True) -> Timing:
+    def _race(self, program: Program, probe: Probe, seconds: float, against_original: bool = True) -> Timing:
         programs = [self.deployed, program] if against_original else [program]
+        runs = TIMED_RUNS if probe.usual else HEAVY_RUNS
         times = self._runner.race(programs, probe.feed, seconds, seconds + 2 * probe.patience, runs)
         optimized = all(program.optimized for program in programs)
         return Timing(describe(probe.feed), self._threads, times[0] if against_original else None, times[-1], optimized)
@@ -195,7 +195,7 @@ class Checker:
                 self._unload(program)
                 self._unload(self.deployed)
             try:
-                timing = self._race(program, self.typical, seconds, CAREFUL_RUNS if number else TIMED_RUNS)
+                timing = self._race(program, self.typical, seconds)
             except RunError:
                 return ""  # whether it runs is for the comparison to say
             before, after = min(before, timing.before_ms or before), min(after, timing.after_ms)
