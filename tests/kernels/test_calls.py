@@ -43,6 +43,19 @@ def test_a_step_calls_what_kernels_lack(tmp_path, lines):
     assert not statements(model, Invoke, device="cuda")
 
 
+@pytest.mark.parametrize("width, calls", [(8, 1), (64, 0)])
+def test_only_a_tiny_product_is_called(tmp_path, width, calls):
+    body = "next = QLinearMatMul(h, scale, zero, w, small, zero, scale, zero)"
+    weights = {"scale": np.float32(0.5), "small": np.float32(1 / 256), "zero": np.uint8(128)}
+    weights["w"] = np.random.default_rng(0).integers(0, 256, (width, width), np.uint8)
+    kind = f"uint8[2,{width}]"
+    model = loop(f"({kind} x, int64 n) => ({kind} y)", [f"{kind} h = x -> next -> y"], body, **weights)
+    assert len(statements(model, Invoke)) == calls
+    if calls:
+        feeds = [{"x": weights["w"][:2], "n": np.array(n)} for n in (0, 1, 9)]
+        compiled(model, feeds, tmp_path, whole=False, cuda=False)
+
+
 def test_a_call_on_a_state_that_grows(tmp_path):
     body = "hard = Hardmax<axis=1>(keys) mean = ReduceMean<axes=[1]>(hard) more = Concat<axis=1>(keys, mean)"
     model = loop("(float[B,P,5] x, int64 n) => (float[B,S,5] y)", ["float[?,?,5] keys = x -> more -> y"], body)

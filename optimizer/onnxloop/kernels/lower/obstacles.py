@@ -5,7 +5,7 @@ from typing import NamedTuple
 from onnxloop.graph.branch import is_if
 from onnxloop.graph.ir import TENSOR, Node, is_plain
 from onnxloop.graph.loop import Loop
-from onnxloop.graph.symbolic import symbols
+from onnxloop.graph.symbolic import at_most, product, symbols
 from onnxloop.kernels.cost import CompileTime
 from onnxloop.kernels.ir import Nest, walk
 from onnxloop.kernels.lower import cells
@@ -22,6 +22,7 @@ from onnxloop.ops.table import UnknownError, is_listed, succeeds
 KERNEL_SECONDS = 23  # the budget for the estimated time to compile one
 # ONNX Runtime packs their weights or fuses them with their neighbours, and does neither for a call.
 _FASTER_IN_A_GRAPH = ("Conv", "ConvTranspose", "DequantizeLinear", "MatMulInteger", "QLinearConv", "QLinearMatMul")
+_TINY = 2**10  # elements of an operand, which take less time to pack than a step's other operators take to start
 
 
 class Obstacle(NamedTuple):
@@ -71,8 +72,12 @@ def _require_formula(node: Node, invokes: bool) -> None:
         raise UnknownError(f"kernels have no {node.op} of this form")
     formula = cells.activations if is_any_cell(node) else runtime_checks
     if not node.bodies and not (invokes and is_selection(node)) and not succeeds(formula, node):
-        in_graph = node.domain or is_any_cell(node) or node.op in _FASTER_IN_A_GRAPH
+        in_graph = node.domain or is_any_cell(node) or (node.op in _FASTER_IN_A_GRAPH and not _is_tiny(node))
         (require_invocable if invokes and not in_graph else formula)(node)
+
+
+def _is_tiny(node: Node) -> bool:
+    return all(at_most(product(value.shape), _TINY) for value in node.inputs if value)
 
 
 def _require_bounded_sizes(node: Node, bounds: Bounds) -> None:
