@@ -115,6 +115,14 @@ def test_conv_over_few_positions(length, attributes, left):
     assert operators(result)["Conv"] == left
 
 
+@pytest.mark.parametrize(("length", "left"), [(4, 0), (11, 2)])
+def test_convs_that_share_weights_become_products_together_or_not_at_all(length, left):
+    signature = f"(float[B,5,4] x, float[C,5,{length}] z) => (float[B,2,2] y, float[C,2,P] w)"
+    text = f"g {signature} {{ y = Conv(x, W) w = Conv(z, W) }}"
+    feeds = [{"x": normal(n, 5, 4), "z": normal(3, 5, length)} for n in (0, 1, 3)]
+    assert operators(optimized(parse(text, W=normal(2, 5, 3)), feeds)[0])["Conv"] == left
+
+
 @pytest.mark.parametrize(("start", "loops"), [("h0", 1), ("first", 2)])
 def test_independent_loops_merge(start, loops):
     model = loop(SIGNATURE, [f"float[B,{N}] h = h0 -> g -> first"], "r = Gather(x, i) a = Mul(r, h) g = Sin(a)")

@@ -60,7 +60,7 @@ def _conv_as_product(node: Node, build: Builder) -> Value | None:
     (batch, channels, length), positions = x.shape, node.output.shape[2]
     if not isinstance(length, int) or positions not in range(1, _MOST_POSITIONS + 1) or channels != weights.shape[1]:
         return None
-    if (batch == 1 and positions > 1) or len(node.inputs[1].users) > 1 or not succeeds(Conv().geometry, node):
+    if (batch == 1 and positions > 1) or not _only_twins_share_weights(node) or not succeeds(Conv().geometry, node):
         return None
     ((taps, stride, dilation, *pads),) = Conv().geometry(node)
     window = strided_window(length, positions, taps, stride, dilation, *pads)
@@ -72,3 +72,13 @@ def _conv_as_product(node: Node, build: Builder) -> Value | None:
     matrix = constant(weights[:, :, first : first + count].T.reshape(count * channels, -1), FLOAT32)
     result = build.op("MatMul", build.reshape(build.concat(seen, 1), (batch, positions, count * channels)), matrix)
     return build.move_axis(build.op("Add", result, node.inputs[2]) if node.input(2) else result, 1, 2)
+
+
+def _only_twins_share_weights(conv: Node) -> bool:
+    """As in the two copies of a loop. They all become products, so the weights are still stored once."""
+
+    def form(node: Node) -> tuple[object, ...] | None:
+        shape = node.inputs[0].shape if node.op == "Conv" else None
+        return shape and (node.attrs, shape[0] == 1, shape[1:])
+
+    return all(isinstance(user, Node) and form(user) == form(conv) for user in conv.inputs[1].users)
