@@ -21,7 +21,7 @@ Run = Callable[[], Any]
 Outcome = float | str  # milliseconds, or why there are none
 
 ORIGINAL, OPTIMIZE, COMPILE = "original", "optimize", "compile"
-SLOW_MS = 1000  # a run this long is timed once
+SLOW_MS = 5000  # a run this long is timed once; in a shorter one, a new session's costs would show
 SECONDS_EACH = 0.15
 
 
@@ -66,7 +66,7 @@ def contest(runs: Mapping[str, Run]) -> dict[str, Outcome]:
     if quick:
         first_round = sum(float(outcomes[name]) for name in quick) / 1e3
         seconds = max(SECONDS_EACH * len(quick), 2 * first_round)
-        outcomes |= zip(quick, race([runs[name] for name in quick], seconds, rounds=5), strict=True)
+        outcomes |= zip(quick, race([runs[name] for name in quick], seconds, rounds=5, fewest=2), strict=True)
     return outcomes
 
 
