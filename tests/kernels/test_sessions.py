@@ -1,9 +1,8 @@
 """A session stays sound from run to run, and beside later results of `compile`."""
 
+import ctypes
 import gc
-import re
 import sys
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -34,8 +33,15 @@ def feed(steps, batch, width=64):
     return {"n": LARGEST, "left": np.array(steps, np.float32), "h0": normal(batch, width)}
 
 
-def megabytes(field):
-    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) >> 10
+def megabytes():
+    """Those in use. The size of the process would also count what malloc has got back and keeps."""
+
+    class Info(ctypes.Structure):
+        _fields_ = [("counts", ctypes.c_size_t * 10)]
+
+    mallinfo = ctypes.CFUNCTYPE(Info)(("mallinfo2", ctypes.CDLL(None)))
+    *_, mapped, _, _, on_heap, _, _ = mallinfo().counts
+    return (mapped + on_heap) >> 20
 
 
 def test_rows_outgrow_the_capacity_on_every_device(tmp_path):
@@ -46,7 +52,7 @@ def test_rows_outgrow_the_capacity_on_every_device(tmp_path):
             assert_close(runner.run(None, inputs), session(model).run(None, inputs))
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.skipif(sys.platform != "linux" or not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="asks glibc")
 def test_memory_follows_the_steps_that_a_run_takes(tmp_path):
     result = onnxloop.compile(countdown(), tmp_path / "out.onnx", check=False)
     options = ort.SessionOptions()
@@ -54,13 +60,13 @@ def test_memory_follows_the_steps_that_a_run_takes(tmp_path):
     options.register_custom_ops_library(str(result.library_path))
     runner = ort.InferenceSession(result.output, options, providers=["CPUExecutionProvider"])
     runner.run(None, feed(1, 1))
-    before = megabytes("VmData")
+    before = megabytes()
     assert runner.run(None, feed(300_000, 1))[2].shape == (300_000, 1, 64)
-    assert megabytes("VmData") > before + 64
+    assert megabytes() > before + 64
     for inputs in (feed(1, 512), feed(2, 4, 2**18)):
         assert_close(runner.run(None, inputs), session(countdown()).run(None, inputs))
     runner.run(None, feed(1, 1))
-    assert megabytes("VmData") < before + 64
+    assert megabytes() < before + 64
 
 
 def test_compiling_again_to_a_path_that_is_in_use(tmp_path):
