@@ -44,6 +44,10 @@ class Copies(NamedTuple):
     active: Expr | None = None  # how many lanes count, unless all do
 
 
+def current(copies: Sequence[Copies]) -> tuple[Dim, ...]:
+    return tuple(part.copy.dim for part in copies)
+
+
 def operation(op: str, *args: Expr) -> Expr:
     """Unlike `scalar.apply`, it takes vectors and folds nothing."""
     dtype = args[-1].dtype

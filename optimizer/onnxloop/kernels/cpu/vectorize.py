@@ -7,33 +7,20 @@ nest(i < 64):                      for j < 8 step 2:
                                      unroll(c < 2): y[8*(j + c):] = total[c]
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from typing import NamedTuple
 
 from onnxloop.graph import scalar
-from onnxloop.graph.scalar import BOOL, INT32, INT64, Expr, index
-from onnxloop.graph.symbolic import Dim, Shape, Symbol, at_most, estimate, modulo, product
+from onnxloop.graph.scalar import INT32, Expr, index
+from onnxloop.graph.symbolic import Dim, Symbol, at_most, estimate, floordiv, minimum, modulo, product
 from onnxloop.kernels.blocks import with_nests
 from onnxloop.kernels.cost import TRANSCENDENTAL, cost_of, counters_of, work
-from onnxloop.kernels.cpu.builder import Builder, Copies, operation
-from onnxloop.kernels.cpu.ir import (
-    For,
-    Function,
-    RegisterTile,
-    Vectorized,
-)
-from onnxloop.kernels.ir import Block, Buffer, Nest, extent, walk
-from onnxloop.kernels.reductions import (
-    finds_position,
-    first_term,
-    flattened,
-    identity,
-    is_product,
-    phases,
-    starts_from_first,
-)
+from onnxloop.kernels.cpu.accumulators import Accumulator, run_length
+from onnxloop.kernels.cpu.builder import Builder, Copies, current, operation
+from onnxloop.kernels.cpu.ir import For, Function, RegisterTile, Vectorized
+from onnxloop.kernels.ir import Block, Nest, extent, walk
+from onnxloop.kernels.reductions import finds_position, flattened, phases
 
 _SHORT = 8  # loops up to this length are left to the C compiler to unroll
 _INLINED_WORK, _TINY_WORK = 3000, 100
@@ -51,32 +38,6 @@ def vectorize(block: Block, lanes: int) -> Block:
         return Function(tuple(nest.writes), tuple(nest.reads), scalars, inline, _Nest(nest, lanes).lowered())
 
     return with_nests(block, function)
-
-
-class _Accumulator(NamedTuple):
-    reduction: Expr
-    term: Expr
-    copies: tuple[Copies, ...]
-    total: Buffer  # for each copy and each split
-    where: Buffer | None  # the position of the best element, if that is what is sought
-
-    def partial(self, split: Dim) -> Expr:
-        return self.total((*_current(self.copies), split))
-
-
-def _current(copies: Sequence[Copies]) -> tuple[Dim, ...]:
-    return tuple(part.copy.dim for part in copies)
-
-
-def _combined(reduction: Expr, x: Expr, total: Expr) -> Expr:
-    kind = reduction.data[0].removeprefix("arg")
-    if kind in ("sum", "prod"):
-        return operation("add" if kind == "sum" else "mul", total, x)
-    return operation("larger" if kind == "max" else "smaller", x, total)
-
-
-def _beats(reduction: Expr, x: Expr, best: Expr) -> Expr:
-    return operation("lt", best, x) if reduction.data[0] == "argmax" else operation("lt", x, best)
 
 
 class _Nest(Builder):
@@ -163,7 +124,7 @@ class _Nest(Builder):
         counters = counters_of(self.nest)
         for expr in sorted(scalar.walk(*self.nest.values), key=lambda expr: expr.depth):
             if cost_of(expr) >= TRANSCENDENTAL and self.lane in expr.symbols and counters.isdisjoint(expr.symbols):
-                result = self.register("result", self.vector_type(expr.dtype), copies)(_current(copies))
+                result = self.register("result", self.vector_type(expr.dtype), copies)(current(copies))
                 with self.each(copies):
                     self.store(result, self.value(expr))
                 self.values[expr] = result
@@ -181,20 +142,36 @@ class _Nest(Builder):
         outer = [Symbol("k", limit=extent(symbol)) for symbol in around]
         position = self._in_lanes(counter) if across else counter.dim
         at = (*(symbol.dim for symbol in outer), position)
-        totals = [self._accumulator(reduction, at, copies, splits, across) for reduction in group]
+        run = run_length(group, size, lanes * splits)
+        totals = [Accumulator(self, each, self._own(each, copies), splits, across, bool(run)) for each in group]
         alike = {total.copies: [other for other in totals if other.copies == total.copies] for total in totals}
         with ExitStack() as stack:
             for symbol in outer:
                 rolled = estimate(size * extent(symbol)) > _SHORT * lanes + 1
                 stack.enter_context(self._loop(symbol, 0, "lt", symbol.dim, extent(symbol), rolled=rolled))
-            for strip in self._strips(counter, size, lanes, splits):
+            start, length = stack.enter_context(self._runs(totals, size, run)) if run else (0, size)
+            for strip in self._strips(counter, length, lanes, splits):
                 for members in alike.values():
-                    for total in self._in_order(strip, members):
-                        self._accumulate(total, strip.copy.dim, position, masked=across and bool(strip.active))
+                    for total in self._in_order(strip._replace(start=floordiv(start, lanes) + strip.start), members):
+                        total.add(at, strip)
         for total in totals:
-            self._conclude(total, splits, across)
+            total.conclude()
 
-    def _in_order(self, strip: Copies, members: list[_Accumulator]) -> Iterator[_Accumulator]:
+    def _own(self, reduction: Expr, copies: tuple[Copies, ...]) -> tuple[Copies, ...]:
+        """Those along which it differs."""
+        by_lanes = self.lane in reduction.symbols
+        return tuple(c for c in copies if c.position in reduction.symbols or (by_lanes and c.position is self.vectors))
+
+    @contextmanager
+    def _runs(self, totals: list[Accumulator], size: Dim, run: int) -> Iterator[tuple[Dim, Dim]]:
+        """A loop over the runs of a sum. It gives a run's first term and its length."""
+        start = (number := Symbol("run")).dim * run
+        with self._loop(number, 0, "lt", start, size):
+            yield start, run if modulo(size, run) == 0 else minimum(run, size - start)
+            for total in totals:
+                total.end_run()
+
+    def _in_order(self, strip: Copies, members: list[Accumulator]) -> Iterator[Accumulator]:
         """Each in each copy. The operands of the inner loop stay in registers, so that is the shorter one."""
         own = members[0].copies
         rows = [copies for copies in own if copies.position is self.plan.row]
@@ -204,62 +181,3 @@ class _Nest(Builder):
             for member in members:
                 with self.each(inner):
                     yield member
-
-    def _accumulator(
-        self, reduction: Expr, at: Shape, copies: tuple[Copies, ...], splits: int, across: bool
-    ) -> _Accumulator:
-        counter, by_lanes = reduction.data[1], self.lane in reduction.symbols
-        own = tuple(c for c in copies if c.position in reduction.symbols or (by_lanes and c.position is self.vectors))
-        lowered = self.vector if across or by_lanes else self.value
-        start = lowered(identity(reduction))
-        first = lowered(index(0, INT32 if start.dtype.shape and at_most(extent(counter), 2**30) else INT64))
-        total = self.register("total", start.dtype, own, splits)
-        where = self.register("where", first.dtype, own) if finds_position(reduction) else None
-        counters, term = flattened(reduction)
-        term = scalar.substitute(term, dict(zip(counters, at, strict=True)))
-        running = _Accumulator(reduction, term, own, total, where)
-        with self.each(own):
-            self.store(running.partial(0), start)
-            if starts_from_first(reduction):
-                with self.unless_empty(extent(counter)):
-                    self.store(running.partial(0), lowered(first_term(reduction)))
-            for split in range(1, splits):
-                self.store(running.partial(split), running.partial(0))
-            if where:
-                self.store(where(_current(own)), first)
-        return running
-
-    def _accumulate(self, running: _Accumulator, split: Dim, position: Dim, masked: bool) -> None:
-        reduction, term, total = running.reduction, running.term, running.partial(split)
-        lowered = self.vector if total.dtype.shape else self.value
-        mask = Expr("first_lanes", self.vector_type(BOOL), (self.active,)) if masked and self.active else None
-        if is_product(reduction) and term.op == "mul":
-            result = operation("fma", *map(lowered, term.args), total)
-        else:
-            result = _combined(reduction, lowered(term), total)
-        if running.where:
-            where, better = running.where(_current(running.copies)), _beats(reduction, lowered(term), total)
-            here = lowered(index(position, where.dtype.base))
-            self.store(where, operation("select", operation("and", better, mask) if mask else better, here, where))
-        self.store(total, operation("select", mask, result, total) if mask else result)
-
-    def _conclude(self, running: _Accumulator, splits: int, across: bool) -> None:
-        reduction, at = running.reduction, _current(running.copies)
-        dtype = self.vector_type(reduction.dtype) if self.lane in reduction.symbols else reduction.dtype
-        result = self.register("result", dtype, running.copies)(at)
-        with self.each(running.copies):
-            parts = [*map(running.partial, range(splits))]
-            while len(parts) > 1:
-                parts = [*parts[2:], self.let(_combined(reduction, parts[1], parts[0]))]
-            (value,) = (total,) = parts
-            if across:
-                value = Expr(f"{reduction.data[0].removeprefix('arg')}_lanes", total.dtype.base, (total,))
-            if running.where:
-                where = running.where(at)
-                if across:  # the first position among the lanes that hold the best value
-                    last = self.splat(index(extent(reduction.data[1]), where.dtype.base))
-                    candidates = operation("select", _beats(reduction, self.splat(value), total), last, where)
-                    where = Expr("min_lanes", where.dtype.base, (candidates,))
-                value = where if where.dtype == dtype else Expr("cast", dtype, (where,))
-            self.store(result, value)
-        self.values[reduction] = result
