@@ -105,7 +105,7 @@ def extract_kernels(
             functions[function.name], programs[function.name] = function, program
     if not worth_writing(proto, journal):
         return proto, {}
-    result = model.written()
+    result = model.written(journal)
     if programs:
         result.functions.extend(functions.values())
         if all(entry.domain != KERNEL_DOMAIN for entry in result.opset_import):

@@ -157,4 +157,4 @@ def optimize_model(proto: onnx.ModelProto, settings: Settings, journal: Journal)
         return proto
     for version in result.versions:
         lower_loops(version.graph, settings.device)
-    return result.written()
+    return result.written(journal)

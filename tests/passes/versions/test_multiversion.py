@@ -58,6 +58,30 @@ def test_one_name_on_every_axis(verb, tmp_path):
             assert_close(runner.run(None, feed), reference.run(None, feed))
 
 
+@pytest.mark.parametrize("verb", [onnxloop.optimize, onnxloop.compile])
+def test_names_do_not_mislead_the_runtime_without_a_loop_either(verb, tmp_path):
+    """With the Mul gone, ONNX Runtime would read the size of `mask` where that of `ids` is asked for."""
+    model = parse(
+        """g (float[B,T] ids, float[B,S] mask) => (float[?,?] y) {
+            shape = Shape(ids) rows = Gather(shape, zero) one = Mul(rows, unit) first = Unsqueeze(one, axes)
+            sizes = Concat<axis = 0>(first, rest) flat = Reshape(mask, sizes) y = Neg(flat) }""",
+        zero=0,
+        unit=1,
+        axes=[0],
+        rest=[-1],
+    )
+    result = verb(model, tmp_path / "out.onnx", check=False)
+    runner = ort.InferenceSession(result.output, providers=["CPUExecutionProvider"])
+    for rows in (1, 3):
+        feed = {"ids": normal(rows, 2), "mask": normal(3, 7)}
+        assert_close(runner.run(None, feed), [-feed["mask"].reshape(rows, -1)])
+
+
+def test_a_model_that_nothing_rewrites_shows_its_names():
+    model = parse("g (float[N] a, float[N] b) => (float[?] y) { y = Add(a, b) }")
+    assert operators(optimized(model, [{"a": normal(3), "b": normal(1)}])[0]) == {"Add": 1}
+
+
 def test_a_difference_of_two_namesakes_is_not_zero():
     before = f"{LENGTH} other = Shape(mask) total = Gather(other, zero) past = Sub(total, n)"
     body = "at = Add(i, past) row = Gather(table, at) s = Add(h, row) next = Tanh(s)"

@@ -55,9 +55,9 @@ class Multiversioned:
     has_loops: bool
     constant_bytes: int  # of the original
 
-    def written(self) -> onnx.ModelProto:
+    def written(self, journal: Journal) -> onnx.ModelProto:
         model, *usual = self.versions
-        for version in self.versions if self.has_loops or usual else ():
+        for version in self.versions if self.has_loops or journal.rewrites_done() else ():
             _hide_dim_names(version.graph)
         for version in self.versions[: 1 if self.assumed.small else None]:
             require_int32_sizes(version.graph, self.narrowed)
@@ -148,7 +148,7 @@ def _form(graph: Graph, vectorized: bool) -> Hashable:
 
 
 def _hide_dim_names(graph: Graph) -> None:
-    """ONNX Runtime would reuse one axis's buffer for another of that name. It does not see through this Reshape."""
+    """ONNX Runtime would take one axis's buffer or size for another of that name. It does not see through a Reshape."""
     shapes = {value.name: value.shape for value in graph.inputs}
     unequal = [axes for axes in same_named_axes(graph) if len({shapes[name][axis] for name, axis in axes}) > 1]
     misleading = {name for axes in unequal for name, _ in axes}
