@@ -19,6 +19,7 @@ from onnxloop.kernels.lower.groups import find_groups, form_of, gives_only_sizes
 from onnxloop.kernels.lower.obstacles import is_recurrent
 from onnxloop.kernels.lower.operators import lower
 from onnxloop.kernels.lower.outline import Region, mark, outline, results_of
+from onnxloop.kernels.lower.residuals import rename_sizes
 from onnxloop.kernels.procedures import inline_calls
 from onnxloop.kernels.trace import UNTRACED, Trace
 from onnxloop.kernels.transforms.fuse import fuse
@@ -134,6 +135,8 @@ def _regions(model: Model, settings: Settings, journal: Journal, fused: bool) ->
     context, regions, lowered = Context(REWRITE, settings), [], set[object]()
     journal.add(failure := Entry(REWRITE, True, "", "", "failed"))  # stays if this raises, for the check to find
     infer_graph(model.graph)
+    if settings.device == "cpu":
+        rename_sizes(model.graph)
     groups = {f"{REWRITE}:{number}": group for number, group in enumerate(find_groups(model.graph, context), 1)}
     for name, group in reversed(groups.items()):  # later groups may ask earlier ones for sizes
         if name in settings.skip:

@@ -82,7 +82,7 @@ def _all_groups(graph: Graph, context: Context) -> list[list[Node]]:
     def fits(node: Node) -> bool:
         return not gives_only_sizes(node) and not blocked(node)
 
-    large = _large_products(graph) if device == "cpu" else []
+    large = large_products(graph) if device == "cpu" else []
     streamed = [group for group in _streamed_groups(graph, large) if all(map(fits, group))]
     apart = {*large, *(node for group in streamed for node in group)}
 
@@ -105,7 +105,7 @@ def _all_groups(graph: Graph, context: Context) -> list[list[Node]]:
     return groups
 
 
-def _large_products(graph: Graph) -> list[Node]:
+def large_products(graph: Graph) -> list[Node]:
     """Where the weights of all products overflow the caches, each product of few rows runs at the memory's speed."""
     products = {node: weights for node in graph.live_nodes() if (weights := matrix_of(node)) and is_large(weights)}
     if not _COST.comes_from_memory(sum(weights.size for weights in products.values())):
