@@ -67,6 +67,13 @@ def test_one_slow_run_of_the_original_hides_nothing(monkeypatch):
     assert left_out(onnxloop.optimize(running_sum())) == ["slow"]
 
 
+def test_kernels_are_suspected_first(monkeypatch):
+    monkeypatch.setattr(Runner, "race", lambda _, programs, *__: [9 if p.library else 1 for p in programs])
+    stages = []
+    assert left_out(onnxloop.compile(running_sum(), progress=stages.append)) == ["kernels"]
+    assert max(stage for stage in stages if "at fault" in stage).endswith("build 4")
+
+
 def test_slow_kernels_are_left_out(monkeypatch):
     monkeypatch.setattr(Runner, "race", lambda _, programs, *__: [9 if p.library else 1 for p in programs])
     result = onnxloop.compile(running_sum())

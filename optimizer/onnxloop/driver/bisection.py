@@ -13,7 +13,7 @@ from onnxloop.io.external import is_large
 from onnxloop.io.heap import release_memory
 from onnxloop.io.limits import require_readable
 from onnxloop.kernels.build.targets import host_target
-from onnxloop.passes.journal import ONE_KERNEL, Journal, Settings
+from onnxloop.passes.journal import KERNELS, ONE_KERNEL, Journal, Settings
 from onnxloop.passes.motion.strip_mining import BLOCKS
 from onnxloop.record import Check, LeftOut
 from onnxloop.report.survey import Survey
@@ -126,11 +126,12 @@ class Rewriter:
         return fault
 
     def _bisect(self, suspects: list[str], failure: Attempt, settings: Settings, checker: Checker) -> LeftOut | None:
-        """The first suspect whose addition spoils the result."""
+        """The first suspect whose addition spoils the result. Kernels are the likeliest, so they are tried first."""
         judge = self._attempt if failure.differs else self._timed
         good, bad = -1, len(suspects)  # how many suspects may run
+        guesses = [at + runs for at, name in enumerate(suspects) if name == KERNELS for runs in (0, 1)]
         while bad - good > 1:
-            middle = (good + bad) // 2
+            middle = next((guess for guess in guesses if good < guess < bad), (good + bad) // 2)
             attempt = judge(replace(settings, skip=settings.skip.union(suspects[middle:])), checker)
             _discard(attempt, checker)
             if attempt.fault and attempt.differs == failure.differs:

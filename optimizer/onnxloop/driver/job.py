@@ -27,7 +27,7 @@ from onnxloop.io.heap import release_memory
 from onnxloop.io.serializing import is_within_protobuf_limit, sha256_of
 from onnxloop.options import bytes_of, require_keywords, require_known, split_names
 from onnxloop.passes import pipeline
-from onnxloop.passes.journal import DEVICES, MEMORY_BUDGET, ONE_KERNEL, Settings
+from onnxloop.passes.journal import DEVICES, KERNELS, MEMORY_BUDGET, ONE_KERNEL, Settings
 from onnxloop.passes.prepare import KERNEL_DOMAIN
 from onnxloop.passes.versions.multiversion import MULTIVERSION
 from onnxloop.provider.placement import place
@@ -47,11 +47,7 @@ _UNRECORDED = ("progress", "memory", "profile")
 def pass_summaries(portable: bool) -> dict[str, str]:
     summaries = {rewrite.name: rewrite.summary for rewrite in pipeline.all_passes()}
     summaries[MULTIVERSION] = "Add a version for the usual inputs, behind a test."
-    if portable:
-        return summaries
-    from onnxloop.kernels.compiler import REWRITE
-
-    return summaries | {REWRITE: "Compile loops and fused operators to C (compile only)."}
+    return summaries if portable else summaries | {KERNELS: "Compile loops and fused operators to C (compile only)."}
 
 
 class Job:

@@ -26,14 +26,13 @@ from onnxloop.kernels.transforms.fuse import fuse
 from onnxloop.memory.scratch import write_size
 from onnxloop.ops.infer import infer_graph
 from onnxloop.ops.table import UnknownError
-from onnxloop.passes.journal import Entry, Journal, Settings
+from onnxloop.passes.journal import KERNELS, Entry, Journal, Settings
 from onnxloop.passes.ort.lower_loops import lower_loops
 from onnxloop.passes.ort.workarounds import work_around_optimizer
 from onnxloop.passes.pipeline import rewritten, worth_writing
 from onnxloop.passes.prepare import KERNEL_DOMAIN
 from onnxloop.passes.rewriting import Context
 
-REWRITE = "kernels"
 _FUNCTIONS_SINCE = 8  # IR version
 
 
@@ -97,7 +96,7 @@ def extract_kernels(
     proto: onnx.ModelProto, settings: Settings, journal: Journal, fused: bool = True
 ) -> tuple[onnx.ModelProto, dict[str, Program]]:
     """The optimized model with a call in place of each group, and the program behind each name that it calls."""
-    if (model := rewritten(proto, settings, journal, None if REWRITE in settings.skip else stays_outside)) is None:
+    if (model := rewritten(proto, settings, journal, None if KERNELS in settings.skip else stays_outside)) is None:
         return proto, {}
     functions, programs = {}, {}
     for version in model.versions:
@@ -120,7 +119,7 @@ def _outlined(
     model: Model, settings: Settings, journal: Journal, fused: bool
 ) -> list[tuple[onnx.FunctionProto, Program]]:
     """Lowers the model's loops, and puts a call in place of each group."""
-    regions = [] if REWRITE in settings.skip else _regions(model, settings, journal, fused)
+    regions = [] if KERNELS in settings.skip else _regions(model, settings, journal, fused)
     foreign = {node for node in model.graph.walk() if not gives_only_sizes(node)}
     lower_loops(model.graph, settings.device)
     edited = {region.marker.graph for region in regions}
@@ -132,12 +131,12 @@ def _outlined(
 
 
 def _regions(model: Model, settings: Settings, journal: Journal, fused: bool) -> list[Region]:
-    context, regions, lowered = Context(REWRITE, settings), [], set[object]()
-    journal.add(failure := Entry(REWRITE, True, "", "", "failed"))  # stays if this raises, for the check to find
+    context, regions, lowered = Context(KERNELS, settings), [], set[object]()
+    journal.add(failure := Entry(KERNELS, True, "", "", "failed"))  # stays if this raises, for the check to find
     infer_graph(model.graph)
     if settings.device == "cpu":
         rename_sizes(model.graph)
-    groups = {f"{REWRITE}:{number}": group for number, group in enumerate(find_groups(model.graph, context), 1)}
+    groups = {f"{KERNELS}:{number}": group for number, group in enumerate(find_groups(model.graph, context), 1)}
     for name, group in reversed(groups.items()):  # later groups may ask earlier ones for sizes
         if name in settings.skip:
             context.declined(group[0], f"{name} is skipped")

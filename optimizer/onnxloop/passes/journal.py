@@ -7,7 +7,8 @@ from typing import Any
 
 DEVICES = ("cpu", "cuda")
 MEMORY_BUDGET = 64 * 2**20
-ONE_KERNEL = re.compile(r"kernels:[1-9][0-9]*")  # the name under which `Settings.skip` leaves out a single kernel
+KERNELS = "kernels"  # the rewrite that makes them
+ONE_KERNEL = re.compile(rf"{KERNELS}:[1-9][0-9]*")  # the name under which `Settings.skip` leaves out a single kernel
 
 
 @dataclass(frozen=True)
