@@ -90,7 +90,7 @@ def before_kernels(model, settings, journal):
     result = rewritten(model, settings, journal, stays_outside=lambda node: False)
     for version in result.versions:
         lower_loops(version.graph)
-    return result.written()
+    return result.written(journal)
 
 
 def optimized(model, feeds, for_kernels=False, **settings):

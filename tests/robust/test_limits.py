@@ -99,7 +99,7 @@ def test_constants_that_double_stop_being_folded(limit, monkeypatch):
     steps = " ".join(f"b{k} = Sin(a{k}) a{k + 1} = Concat<axis = 0>(a{k}, b{k})" for k in range(40))
     result = rewritten(parse(f"g () => (float[N] a40) {{ {steps} }}", a0=normal(32)), Settings(), Journal())
     assert 1 << 16 < constant_bytes(result.versions[0].graph) <= 2 << 20
-    assert Summary.of(result.written()).constant_bytes < 1.1 * 2**20
+    assert Summary.of(result.written(Journal())).constant_bytes < 1.1 * 2**20
 
 
 def test_a_model_that_never_ends_is_not_checked(monkeypatch):
