@@ -4,11 +4,10 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
-from onnxloop.passes.journal import Entry
+from onnxloop.passes.journal import KERNELS, Entry
 from onnxloop.record import Obstacle
 from onnxloop.report.breakdown import Spent, is_large_product, loops_around
 
-_KERNELS = "kernels"
 _MOST = 20
 _SUFFIX = re.compile(r"(_\d+|/blocks)$")
 _LARGE = "large products are left to ONNX Runtime's own routines"
@@ -20,7 +19,7 @@ def obstacles(outside: list[Spent], entries: Iterable[Entry], causes: Mapping[st
     """The costliest first. `causes` says by operator what keeps it out of kernels, if any were asked for."""
     entries = list(entries)
     known = {entry.loop for entry in entries if entry.loop}
-    refusals = {entry.loop: entry for entry in entries if entry.rewrite == _KERNELS and not entry.done}
+    refusals = {entry.loop: entry for entry in entries if entry.rewrite == KERNELS and not entry.done}
     times = defaultdict[tuple[str, str, str], float](float)
     for calls, ms in outside:
         operator = calls.site.operator
